@@ -1,0 +1,99 @@
+"""The backend contract, on NumPy arrays."""
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy
+
+from opreg.backend import DTYPES, Backend, Call
+from opreg_cpu_numpy import kernels
+from opreg_cpu_numpy.kernels.shapes import window
+from opreg_cpu_numpy.table import FACTORIES, Array, Kernel
+
+_DTYPES = frozenset(DTYPES)
+
+
+def is_private(array: Array) -> bool:
+    """Say whether an array can be written in place, given that nothing else refers to it."""
+    flags = array.flags
+    if not (flags.c_contiguous and flags.writeable):
+        return False
+    if flags.owndata:
+        return True
+    # The owner's references are the array's and this call's.
+    owned = isinstance(array.base, numpy.ndarray) and array.base.flags.owndata
+    return owned and sys.getrefcount(array.base) == 2
+
+
+class CpuBackend(Backend):
+    name = "cpu_numpy"
+    device_type = "cpu"
+    contract_version = 1
+    runs_definitions = True
+
+    def __init__(self) -> None:
+        for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
+            importlib.import_module(module.name)
+
+    def device_count(self) -> int:
+        return 1
+
+    def check_device(self, device_id: int) -> None:
+        """Every id is a context of its own on the one host."""
+
+    def dtypes(self, device_id: int) -> Collection[numpy.dtype[Any]]:
+        return _DTYPES
+
+    def kernels(self) -> Mapping[str, Kernel]:
+        return FACTORIES
+
+    def select(self, call: Call) -> Kernel | None:
+        return FACTORIES[call.name](call)
+
+    def wrap(self, kernel: Kernel, call: Call) -> Kernel:
+        if call.outputs is not None and all(spec.shape for spec in call.outputs):
+            return kernel
+
+        def with_arrays(*arrays: Array) -> Any:
+            result = kernel(*arrays)
+            if isinstance(result, tuple | list):
+                return tuple(map(_unboxed, result))
+            return _unboxed(result)
+
+        return with_arrays
+
+    def from_host(self, array: Array, device_id: int) -> Array:
+        return array
+
+    def to_host(self, buffer: Array) -> Array:
+        return buffer
+
+    def copy_to_device(self, buffer: Array, device_id: int) -> Array:
+        return buffer
+
+    def describe(self, buffer: Array) -> tuple[tuple[int, ...], numpy.dtype[Any], None]:
+        if not isinstance(buffer, numpy.ndarray):
+            raise TypeError("this backend's buffers are NumPy arrays")
+        return buffer.shape, buffer.dtype, None
+
+    def synchronize(self, device_id: int) -> None:
+        """Kernels finish before they return."""
+
+    def update_in_place(
+        self, buffer: Array, value: Array, strides: tuple[int, ...], offset: int
+    ) -> bool:
+        if not is_private(buffer):
+            return False
+        window(buffer, value.shape, strides, offset)[...] = value
+        return True
+
+    def details(self) -> Mapping[str, str]:
+        return {"numpy": numpy.__version__}
+
+
+def _unboxed(result: Any) -> Any:
+    """NumPy returns a scalar where the result is 0-d."""
+    return numpy.asarray(result) if isinstance(result, numpy.generic) else result

@@ -1,0 +1,281 @@
+"""Recording, attaching gradients and asking for them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, overload
+
+from opreg.core import backward as engine
+from opreg.core import intrinsics, tape, trace, views
+from opreg.core.array import NDArray, alias, defer, ties_of, wrap
+from opreg.core.context import Context, Spec, spec_of
+from opreg.core.dtypes import is_inexact
+from opreg.core.errors import ArgumentError, AutogradError, ContextError, DTypeError, ShapeError
+from opreg.core.state import Scope, current
+
+_GRAD_REQS = ("write", "add", "null")
+_adding = threading.RLock()
+
+
+def record(train_mode: bool = True) -> Scope:
+    """Record ops inside a `with` block, so that `backward` can differentiate them."""
+    return Scope(recording=True, training=bool(train_mode))
+
+
+def pause(train_mode: bool = False) -> Scope:
+    """Stop recording inside a `with` block."""
+    return Scope(recording=False, training=bool(train_mode))
+
+
+def train_mode() -> Scope:
+    """Make layers such as dropout behave as in training, inside a `with` block."""
+    return Scope(training=True)
+
+
+def predict_mode() -> Scope:
+    """Make layers such as dropout behave as in prediction, inside a `with` block."""
+    return Scope(training=False)
+
+
+def is_recording() -> bool:
+    """Say whether this thread or task is recording."""
+    return current().recording
+
+
+def is_training() -> bool:
+    """Say whether this thread or task is in training mode."""
+    return current().training
+
+
+def variable_of(array: NDArray) -> tape.Variable | None:
+    ties = array._ties
+    return None if ties is None else ties.variable
+
+
+def require_local(array: NDArray, what: str) -> None:
+    """Gradients attached to arrays from outside a graph are state that the graph cannot hold."""
+    active = current().trace
+    if active is not None and active.is_outside(array):
+        trace.require_eager(what)
+
+
+def _check_attachable(array: NDArray, grad_req: str) -> None:
+    if grad_req not in _GRAD_REQS:
+        raise ArgumentError(f"grad_req must be 'write', 'add' or 'null', not {grad_req!r}")
+    if not is_inexact(array.dtype):
+        raise DTypeError(
+            f"an array of {array.dtype} cannot have a gradient; cast it to a float with astype()"
+        )
+    require_local(array, "attaching a gradient to an array from outside")
+
+
+def _attach(array: NDArray, grad: NDArray, grad_req: str) -> tape.Variable:
+    variable = variable_of(array)
+    if variable is None:
+        variable = tape.Variable(array._spec, array._node, grad, grad_req)
+        array._node = ties_of(array).variable = variable
+    else:  # What is already recorded points at this variable, so it stays.
+        variable.grad, variable.grad_req = grad, grad_req
+        variable.fresh = variable.spent = False
+    return variable
+
+
+def _later(spec: Spec, make: Any) -> NDArray:
+    """Return an array that is computed only if it is read before it is overwritten."""
+    if current().trace is not None:
+        with Scope(recording=False):
+            return make()  # type: ignore[no-any-return]
+
+    def compute(_: NDArray) -> Any:
+        with trace.untraced():
+            return make()
+
+    array = wrap(None, spec)
+    defer(array, compute)
+    return array
+
+
+def attach_grad(array: NDArray, grad_req: str) -> None:
+    _check_attachable(array, grad_req)
+    spec = array._spec
+    _attach(array, _later(spec, lambda: engine.zeros(spec)), grad_req)
+
+
+def drop_grad(array: NDArray) -> None:
+    """Undo `attach_grad`, so that no gradient is computed for the array."""
+    variable = variable_of(array)
+    if variable is not None:
+        variable.grad_req = "null"
+        array._node = ties_of(array).variable = None
+
+
+def mark_variables(
+    variables: NDArray | Sequence[NDArray],
+    gradients: NDArray | Sequence[NDArray],
+    grad_reqs: str | Sequence[str] = "write",
+) -> None:
+    """Attach given arrays as the gradients of `variables`."""
+    arrays, grads = _arrays(variables, "variables"), _arrays(gradients, "gradients")
+    reqs = [grad_reqs] * len(arrays) if isinstance(grad_reqs, str) else list(grad_reqs)
+    if not len(arrays) == len(grads) == len(reqs):
+        raise ArgumentError(
+            f"mark_variables: got {len(arrays)} variables, {len(grads)} gradients and "
+            f"{len(reqs)} grad_reqs; give one of each per variable"
+        )
+    for array, grad, req in zip(arrays, grads, reqs, strict=True):
+        _check_attachable(array, req)
+        _check_match(grad, array, "mark_variables: a gradient", "its variable")
+        if grad.dtype != array.dtype:
+            raise DTypeError(
+                f"mark_variables: a gradient is {grad.dtype}, but its variable is {array.dtype}"
+            )
+    for array, grad, req in zip(arrays, grads, reqs, strict=True):
+        _attach(array, grad, req)
+
+
+def move(array: NDArray, ctx: Context, copy_grad: bool) -> NDArray:
+    source = array.context
+    moved = intrinsics.transfer(array, source=source, target=ctx)
+    variable = variable_of(array)
+    if variable is None or not copy_grad or current().trace is not None:
+        return moved
+    # A snapshot: the gradient as it is now comes along, whenever it is first read.
+    old = alias(variable.grad, None)
+    spec = spec_of(array.shape, array.dtype, ctx)
+    grad = _later(spec, lambda: intrinsics.transfer(old, source=source, target=ctx))
+    attached = _attach(moved, grad, variable.grad_req)
+    attached.fresh, attached.spent = variable.fresh, variable.spent
+    return moved
+
+
+def _arrays(given: Any, what: str) -> list[NDArray]:
+    arrays = list(given) if isinstance(given, list | tuple) else [given]
+    for array in arrays:
+        if not isinstance(array, NDArray):
+            raise ArgumentError(f"{what} must be opreg arrays, not {type(array).__name__}")
+    return arrays
+
+
+def _check_match(grad: NDArray, array: NDArray, subject: str, owner: str) -> None:
+    if grad.shape != array.shape:
+        raise ShapeError(f"{subject} has shape {grad.shape}, but {owner} has shape {array.shape}")
+    if grad.context is not array.context:
+        raise ContextError(
+            f"{subject} is on {grad.context}, but {owner} is on {array.context}; "
+            "move it with as_in_context()"
+        )
+
+
+def _seeds(heads: Any, head_grads: Any) -> list[tuple[tape.Node | None, NDArray]]:
+    outputs = _arrays(heads, "heads")
+    if head_grads is None:
+        head_grads = [None] * len(outputs)
+    elif not isinstance(head_grads, list | tuple):
+        head_grads = [head_grads]
+    if len(head_grads) != len(outputs):
+        raise ArgumentError(
+            f"backward: got {len(outputs)} heads and {len(head_grads)} head gradients"
+        )
+    seeds: list[tuple[tape.Node | None, NDArray]] = []
+    for head, given in zip(outputs, head_grads, strict=True):
+        node = trace.lift(head)._node
+        if node is None:
+            raise AutogradError(
+                f"backward: this {head.dtype} array was not recorded from any array with a "
+                "gradient; call attach_grad() on the inputs, then compute it inside "
+                "`with autograd.record():`"
+            )
+        if given is None:
+            seeds.append((node, engine.filled(1, head._spec)))
+        else:
+            (given,) = _arrays([given], "head gradients")
+            _check_match(given, head, "backward: the head gradient", "the output")
+            seeds.append((node, trace.lift(given).astype(head.dtype, copy=False)))
+    return seeds
+
+
+def backward(
+    heads: NDArray | Sequence[NDArray],
+    head_grads: NDArray | Sequence[NDArray | None] | None = None,
+    retain_graph: bool = False,
+    train_mode: bool = True,
+) -> None:
+    """Write the gradient of `heads` into every attached array that they were recorded from.
+
+    `train_mode` is accepted for MXNet's sake: backward always uses the mode of its forward pass.
+    """
+    if current().recording:
+        with Scope(recording=False):
+            return backward(heads, head_grads, retain_graph)
+    found: dict[Any, Any] = engine.propagate(
+        _seeds(heads, head_grads), None, retain_graph=retain_graph
+    )
+    # Nothing is written until everything is computed, so a failure changes no gradient.
+    with _adding:
+        updates = []
+        for variable, result in found.items():
+            if variable.__class__ is tape.Boundary:
+                trace.require_eager("backward() into an array from outside")
+            if variable.grad_req == "null":
+                continue
+            if variable.grad_req == "add" and not variable.spent:
+                result = variable.grad if result is tape.ZERO else variable.grad + result
+            elif result is tape.ZERO:
+                result = engine.zeros(variable.spec)
+            updates.append((variable, result))
+        for variable, result in updates:
+            views.write(variable.grad, result)
+            variable.fresh, variable.spent = True, False
+
+
+@overload
+def grad(
+    heads: NDArray | Sequence[NDArray],
+    variables: NDArray,
+    head_grads: NDArray | Sequence[NDArray | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    train_mode: bool = True,
+) -> NDArray: ...
+@overload
+def grad(
+    heads: NDArray | Sequence[NDArray],
+    variables: Sequence[NDArray],
+    head_grads: NDArray | Sequence[NDArray | None] | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    train_mode: bool = True,
+) -> list[NDArray]: ...
+def grad(
+    heads: Any,
+    variables: Any,
+    head_grads: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    train_mode: bool = True,
+) -> NDArray | list[NDArray]:
+    """Return the gradient of `heads` for each variable, leaving attached gradients alone.
+
+    With `create_graph` the results are recorded, and can be differentiated in turn.
+    """
+    arrays = [trace.lift(array) for array in _arrays(variables, "variables")]
+    targets = [variable_of(array) or array._node for array in arrays]
+    if None in targets:
+        raise AutogradError(
+            f"grad: variable {targets.index(None)} has no gradient attached; "
+            "call attach_grad() on it before recording"
+        )
+    with Scope(recording=bool(create_graph)):
+        found: dict[Any, Any] = engine.propagate(
+            _seeds(heads, head_grads),
+            targets,
+            retain_graph=create_graph if retain_graph is None else retain_graph,
+        )
+        results = []
+        for array, target in zip(arrays, targets, strict=True):
+            result = found.get(target, tape.ZERO)
+            result = engine.zeros(array._spec) if result is tape.ZERO else result
+            node = (result._node or tape.Blocked(array._spec, (target,))) if create_graph else None
+            results.append(alias(result, node))
+    return results[0] if isinstance(variables, NDArray) else results

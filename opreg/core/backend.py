@@ -1,0 +1,130 @@
+"""What a device backend gives to opreg."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+import attrs
+from numpy.typing import NDArray as HostArray
+
+from opreg.core.context import Context, Shape, Spec
+from opreg.core.dtypes import DType
+from opreg.core.errors import DeviceError
+
+Buffer: TypeAlias = Any
+Kernel: TypeAlias = Callable[..., Any]
+
+CONTRACT_VERSION = 1
+
+# A backend with no complex dtype can leave out "complex" and "imag".
+REQUIRED_PRIMITIVES: tuple[str, ...] = (
+    *("add", "subtract", "multiply", "divide", "pow", "floor_divide", "remainder", "negative"),
+    *("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "atan2", "sqrt", "erf", "floor"),
+    *("equal", "less", "where", "astype", "bitcast", "complex", "imag"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"),
+    *("reduce_sum", "reduce_max", "scan_sum", "argsort_rows", "batch_matmul"),
+    *("reshape", "strided", "strided_update", "gather", "scatter", "scatter_add", "flat_nonzero"),
+)
+
+
+@attrs.frozen(eq=False)
+class Call:
+    """One signature of an op, already accepted by its rules."""
+
+    name: str
+    inputs: tuple[Spec | None, ...]
+    """None stands for an optional input that was left out."""
+    outputs: tuple[Spec, ...] | None
+    """None when a size is known only from the data."""
+    attributes: Mapping[str, Any]
+    context: Context
+
+
+class Backend(abc.ABC):
+    """A kind of device. Subclass it, and return an instance from the `opreg_backends` hook.
+
+    Buffers are opaque to opreg, which treats them as values that never change. A kernel may
+    therefore return one of its inputs or a view of it, and must never write to one.
+    """
+
+    name: str
+    device_type: str
+    contract_version: int
+    """The `CONTRACT_VERSION` that the backend was written for, as a literal."""
+
+    runs_definitions: bool = False
+    """True if buffers are NumPy arrays, on which a primitive's own body can run."""
+
+    @abc.abstractmethod
+    def device_count(self) -> int:
+        """Count the devices, or raise `DeviceError` to say why there can be none."""
+
+    @abc.abstractmethod
+    def dtypes(self, device_id: int) -> Collection[DType]:
+        """List the dtypes that a device holds."""
+
+    @abc.abstractmethod
+    def kernels(self) -> Mapping[str, Kernel]:
+        """Map op names to kernels, which take buffers and then the op's attributes by name."""
+
+    @abc.abstractmethod
+    def from_host(self, array: HostArray[Any], device_id: int) -> Buffer:
+        """Upload a C-contiguous array that nothing will write to again."""
+
+    @abc.abstractmethod
+    def to_host(self, buffer: Buffer) -> HostArray[Any]:
+        """Download a buffer. opreg never writes to the result."""
+
+    @abc.abstractmethod
+    def describe(self, buffer: Buffer) -> tuple[Shape, DType, int | None]:
+        """Give a buffer's shape, dtype and device id (None if all devices share memory)."""
+
+    @abc.abstractmethod
+    def synchronize(self, device_id: int) -> None:
+        """Wait for all the work that was started on a device."""
+
+    # Everything below is optional.
+
+    def check_device(self, device_id: int) -> None:
+        """Raise `DeviceError` unless the device exists."""
+        count = self.device_count()
+        if device_id >= count:
+            raise DeviceError(
+                f"{self.device_type}({device_id}) does not exist: "
+                f"backend {self.name} has {count} device(s)"
+            )
+
+    def copy_to_device(self, buffer: Buffer, device_id: int) -> Buffer:
+        """Copy a buffer to another device of this backend."""
+        return self.from_host(self.to_host(buffer).copy(), device_id)
+
+    def select(self, call: Call) -> Kernel | None:
+        """Bind one of `kernels()` to a signature, giving a function of the buffers alone.
+
+        Called once per signature, even for ones that never run, so put off compiling until the
+        first call. Return None to decline: a composite then runs its body.
+        """
+        kernel = self.kernels()[call.name]
+        return partial(kernel, **call.attributes) if call.attributes else kernel
+
+    def wrap(self, kernel: Kernel, call: Call) -> Kernel:
+        """Wrap every bound kernel, third parties' too: to make its device current, say."""
+        return kernel
+
+    def update_in_place(self, buffer: Buffer, value: Buffer, strides: Shape, offset: int) -> bool:
+        """Do `strided_update` inside `buffer`, to which opreg holds the only reference.
+
+        Return False, having changed nothing, if another buffer shares its memory.
+        """
+        return False
+
+    def fuser(self, device_id: int) -> Any:
+        """Return an `opreg.codegen.Fuser` that compiles fused groups for a device, or None."""
+        return None
+
+    def details(self) -> Mapping[str, str]:
+        """Give facts for `opreg info`, such as device names and library versions."""
+        return {}

@@ -1,0 +1,266 @@
+"""The one way in which every op is called, eagerly or in a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from opreg.core import host, resolve, tape, trace
+from opreg.core.array import NDArray, alias, wrap
+from opreg.core.backend import Call
+from opreg.core.context import Spec, current_context
+from opreg.core.dtypes import INT64, as_scalar, kind, result_type, scalar_dtype
+from opreg.core.errors import ArgumentError, KernelError, OpregError
+from opreg.core.registry import builtin
+from opreg.core.signature import freeze
+from opreg.core.state import Scope, State, current, quiet
+
+if TYPE_CHECKING:
+    from opreg.core.op import Op
+
+_STEPS_KEPT = 2048
+_SCALARS_KEPT = 1024
+_NO_ATTRIBUTES: Mapping[str, Any] = {}
+_new = object.__new__
+_scalars: dict[tuple[Any, ...], NDArray] = {}
+
+
+def call(name: str, /, *inputs: Any, **attributes: Any) -> NDArray:
+    """Apply a built-in op that has one output."""
+    result: NDArray = apply(builtin[name], inputs, attributes)
+    return result
+
+
+def apply(op: Op[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    state = current()
+    try:
+        key = [x if x is None else x._spec for x in args]
+        if kwargs:
+            for name, value in kwargs.items():
+                key += (name, freeze(value))
+        step = op._steps[tuple(key)]
+    except (AttributeError, KeyError, TypeError):
+        step = None
+    if step is None:
+        return _apply_unseen(op, args, kwargs, state)
+    spec = step.spec
+    if spec is None or not state.direct or len(args) != len(step.call.inputs):
+        return _execute(step, args, state)
+    out = _new(NDArray)
+    try:
+        out._buf = quiet().run(step.run, *[x if x is None else x._buf for x in args])
+    except Exception as error:
+        raise _explain(error, step, args)  # noqa: B904 (the cause is set where there is one)
+    out._spec = spec
+    out._node = out._ties = None
+    if state.recording and step.tracks:
+        tape.record(step, args, out, state.training)
+    return out
+
+
+def binary_method(name: str, reflected: bool = False) -> Callable[[Any, Any], NDArray]:
+    """Make an operator method: `apply`, unrolled for two operands because this is the hot path."""
+
+    def method(self: Any, other: Any) -> Any:
+        op, state, spec = builtin[name], current(), self._spec
+        if other.__class__ is not NDArray and not isinstance(other, NDArray):
+            if other.__class__ not in (float, int) and as_scalar(other) is None:
+                return _apply_foreign(op, self, other, reflected)
+            key = (op, spec, other.__class__, other if other.__class__ is int else freeze(other))
+            known = _scalars.get(key) if state.direct else None
+            if known is None:
+                known = _operands(op, (self, other))[1]
+                if state.direct:
+                    if len(_scalars) >= _SCALARS_KEPT:
+                        _scalars.clear()
+                    _scalars[key] = known
+            other = known
+        if reflected:
+            self, other = other, self
+        step = op._steps.get((self._spec, other._spec))
+        if step is None or step.spec is None or not state.direct:
+            return apply(op, (self, other), _NO_ATTRIBUTES)
+        out = _new(NDArray)
+        try:
+            out._buf = quiet().run(step.run, self._buf, other._buf)
+        except Exception as error:
+            raise _explain(error, step, (self, other))  # noqa: B904
+        out._spec = step.spec
+        out._node = out._ties = None
+        if state.recording and step.tracks:
+            tape.record(step, (self, other), out, state.training)
+        return out
+
+    return method
+
+
+def _apply_foreign(op: Op[..., Any], array: NDArray, other: object, reflected: bool) -> Any:
+    """Explain why other kinds of array are refused, and let anything else have its turn."""
+    if not (isinstance(other, list | tuple) or hasattr(other, "__array__")):
+        return NotImplemented
+    return apply(op, (other, array) if reflected else (array, other), _NO_ATTRIBUTES)
+
+
+def _apply_unseen(
+    op: Op[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], state: State
+) -> Any:
+    for arg in (*args, *kwargs.values()):
+        if hasattr(type(arg), "_opreg_apply"):  # A Symbol defers the call.
+            return arg._opreg_apply(op, args, kwargs)
+    signature = op._signature
+    cacheable = kwargs.keys() <= signature.attributes.keys()
+    if cacheable and any(x is not None and not isinstance(x, NDArray) for x in args):
+        if len(args) > len(signature.inputs) and signature.variadic is None:
+            signature.bind(args, kwargs)
+        return apply(op, _operands(op, args), kwargs)
+    inputs, attributes = signature.bind(args, kwargs)
+    if not cacheable or any(x is not None for x in inputs[len(args) :]):
+        return apply(op, inputs, attributes)
+    inputs = tuple(_operands(op, inputs))
+    step = resolve.resolve(op, tuple([x if x is None else x._spec for x in inputs]), attributes)
+    # With no input to fix it, the context is the default one, which the key does not hold.
+    if any(x is not None for x in args):
+        if len(op._steps) >= _STEPS_KEPT:
+            op._steps.clear()
+        key = [x if x is None else x._spec for x in args]
+        for name, value in kwargs.items():
+            key += (name, freeze(value))
+        op._steps[tuple(key)] = step
+    return _execute(step, inputs, state)
+
+
+def _operands(op: Op[..., Any], args: Sequence[Any]) -> list[Any]:
+    """Turn Python numbers into 0-d arrays that suit the other operands."""
+    operands = list(args)
+    arrays = [x for x in args if isinstance(x, NDArray)]
+    signature = op._signature
+    for position, arg in enumerate(args):
+        if isinstance(arg, NDArray):
+            continue
+        name = signature.input_name(position)
+        if arg is None and name in signature.optional:
+            continue
+        value = as_scalar(arg)
+        if value is None:
+            raise ArgumentError(
+                f"{op.name}: {name} must be an opreg array or a number, not a "
+                f"{type(arg).__name__}; convert it with opreg.np.asarray()"
+            )
+        context = arrays[0].context if arrays else current_context()
+        try:
+            beside = result_type(*(x.dtype for x in arrays)) if arrays else None
+            try:
+                operands[position] = host.constant(value, scalar_dtype(value, beside), context)
+            except host.ScalarOverflowError:
+                # `bytes / 256` and `bytes < 256` have an answer; `bytes + 256` has none.
+                rule = op._dtype and op._dtype.function
+                if not rule or signature.attributes or kind(rule(*[INT64] * len(args))) in "iu":
+                    raise
+                operands[position] = host.constant(value, INT64, context)
+        except OpregError as error:
+            raise resolve.blame(op.name, error) from None
+    return operands
+
+
+def _execute(step: resolve.Step, args: Sequence[Any], state: State) -> Any:
+    op = step.op
+    inputs = [*args, *[None] * (len(step.call.inputs) - len(args))]
+    if state.trace is not None:
+        inputs = [x if x is None else state.trace.lift(x) for x in inputs]
+    if step.casts is not None:
+        pairs = zip(inputs, step.casts, strict=True)
+        cast = [x if dtype is None else call("astype", x, dtype=dtype) for x, dtype in pairs]
+        return apply(op, cast, step.call.attributes)
+    if step.kernel is not None:
+        result = _run_kernel(step, inputs, state)
+    elif not state.recording or (op._gradient is None and op.differentiable):
+        return _run_checked_body(step, inputs)
+    else:
+        with Scope(recording=False):
+            result = _run_checked_body(step, [x if x is None else alias(x, None) for x in inputs])
+    if state.recording and step.tracks:
+        tape.record(step, inputs, result, state.training)
+    return result
+
+
+def _run_kernel(step: resolve.Step, inputs: list[NDArray | None], state: State) -> Any:
+    if state.trace is not None:
+        outputs = state.trace.emit(step, inputs)
+        return tuple(outputs) if step.outcome and step.outcome.several else outputs[0]
+    buffers = [x if x is None else x._buf for x in inputs]
+    run = step.run or step.run_checked
+    try:
+        if state.profile is None:
+            result = quiet().run(run, *buffers)
+        else:
+            result = state.profile._measure(step.op.name, step.call.context, run, buffers)
+    except Exception as error:
+        raise _explain(error, step, inputs)  # noqa: B904
+    specs: Sequence[Spec] = step.call.outputs or ()
+    if run is not step.kernel:
+        result, specs = result
+    if isinstance(result, tuple | list):
+        return tuple(map(wrap, result, specs))
+    return wrap(result, specs[0])
+
+
+def _explain(error: Exception, step: resolve.Step, inputs: Sequence[NDArray | None]) -> Exception:
+    if any(x is not None and isinstance(x._buf, trace.Value) for x in inputs):
+        return trace.escaped()
+    if isinstance(error, OpregError):
+        return resolve.blame(step.op.name, error)
+    error.add_note(f"raised by the kernel of {step.op.name}, for inputs {list(step.call.inputs)}")
+    return error
+
+
+def _run_checked_body(step: resolve.Step, inputs: Sequence[NDArray | None]) -> Any:
+    result = run_body(step.op, inputs, step.call)
+    outcome = step.outcome
+    if outcome is not None:
+        outputs = [result] if isinstance(result, NDArray) else result
+        if len(outputs) != len(outcome.shapes):
+            raise KernelError(
+                f"{step.op.name}: the body returned {len(outputs)} outputs, "
+                f"but the shape rule gives {len(outcome.shapes)}"
+            )
+        if tuple([x._spec for x in outputs]) != step.call.outputs:
+            for position, x in enumerate(outputs):
+                outcome.check(position, x._spec, f"{step.op.name}: the body's output {position}")
+    return result
+
+
+def run_body(op: Op[..., Any], inputs: Sequence[NDArray | None], signature: Call) -> Any:
+    """Run a composite's body as a pure function: no input changes, and no output is a view."""
+    private = [x if x is None else alias(x, x._node) for x in inputs]
+    before = [x if x is None else x._buf for x in private]
+    context = signature.context
+    try:
+        # Arrays that the body makes belong with its inputs, whatever the caller's default is.
+        if context is current_context():
+            result = op._body(*private, **signature.attributes)
+        else:
+            with context:
+                result = op._body(*private, **signature.attributes)
+    except (OpregError, TypeError, ValueError) as error:
+        raise resolve.blame(op.name, error)  # noqa: B904
+    for position, x in enumerate(private):
+        if x is not None and x._buf is not before[position]:
+            raise KernelError(
+                f"{op.name}: the body wrote to its input {op._signature.input_name(position)}, "
+                "but ops are pure; write to a copy()"
+            )
+    several = isinstance(result, tuple | list)
+    outputs = []
+    for x in result if several else (result,):
+        if not isinstance(x, NDArray):
+            raise KernelError(
+                f"{op.name}: a composite's body returns opreg arrays, not a {type(x).__name__}; "
+                "a body written in NumPy belongs to a primitive"
+            )
+        if x._spec.context is not context:
+            raise KernelError(
+                f"{op.name}: the body returned an array on {x.context} for inputs on {context}"
+            )
+        x = trace.lift(x)
+        outputs.append(alias(x, x._node if current().recording else None))
+    return tuple(outputs) if several else outputs[0]

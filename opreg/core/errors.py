@@ -1,0 +1,53 @@
+"""The errors that opreg raises. Each is also the built-in exception that NumPy users expect."""
+
+
+class OpregError(Exception):
+    """Base class of every error that opreg raises on purpose."""
+
+
+class ShapeError(OpregError, ValueError):
+    """An op cannot take arrays of these shapes."""
+
+
+class IndexingError(ShapeError, IndexError):
+    """An index or an axis is out of range or malformed."""
+
+
+class DTypeError(OpregError, TypeError):
+    """An op or a device cannot take this dtype."""
+
+
+class ArgumentError(OpregError, TypeError, ValueError):
+    """An argument or an attribute is missing, unknown or has a bad value."""
+
+
+class ContextError(OpregError, ValueError):
+    """Arrays that must share a context do not."""
+
+
+class DeviceError(OpregError, RuntimeError):
+    """A device is missing, or cannot do what was asked."""
+
+
+class DeclarationError(OpregError, TypeError, ValueError):
+    """An op or a backend is declared wrongly, or its name is taken."""
+
+
+class UnknownOpError(OpregError, LookupError):
+    """No registered op has this name."""
+
+
+class PluginError(DeviceError):
+    """What was asked for may belong to a plugin that failed to load."""
+
+
+class KernelError(OpregError, RuntimeError):
+    """A kernel or a body broke its op's rules."""
+
+
+class AutogradError(OpregError, RuntimeError):
+    """A gradient cannot be computed."""
+
+
+class TraceError(OpregError, RuntimeError):
+    """Code that is being traced into a graph did something that a graph cannot hold."""

@@ -1,0 +1,98 @@
+"""Moving data between Python and devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+from numpy.typing import NDArray as HostArray
+
+from opreg.core import state, trace
+from opreg.core.array import NDArray, wrap
+from opreg.core.backend import Backend, Buffer
+from opreg.core.context import Context, Shape, Spec, as_context, spec_of
+from opreg.core.dtypes import DType, Scalar, as_dtype
+from opreg.core.errors import DTypeError
+from opreg.core.registry import backend_of
+from opreg.core.signature import freeze
+
+_CONSTANTS_KEPT = 1024
+_constants: dict[Any, tuple[Buffer, Spec]] = {}
+
+
+class ScalarOverflowError(DTypeError, OverflowError):
+    """A Python number does not fit the dtype that it must take."""
+
+
+def holder_of(spec: Spec) -> Backend:
+    """Return the backend of a spec's device, which must support its dtype."""
+    backend = backend_of(spec.context)
+    if spec.dtype not in backend.dtypes(spec.context.device_id):
+        raise DTypeError(
+            f"{spec.context} (backend {backend.name}) does not support {spec.dtype.name}; "
+            "cast with astype(), or use another context"
+        )
+    return backend
+
+
+def upload(data: HostArray[Any], spec: Spec) -> Buffer:
+    return holder_of(spec).from_host(data, spec.context.device_id)
+
+
+def adopt(data: HostArray[Any], ctx: Context) -> NDArray:
+    """Make an array of C-contiguous data that nothing else will write to."""
+    spec = spec_of(data.shape, as_dtype(data.dtype), ctx)
+    active = state.current().trace
+    if active is not None:
+        return wrap(trace.Value(active.token, spec, data=data), spec)
+    return wrap(upload(data, spec), spec)
+
+
+def from_host(data: Any, dtype: Any = None, ctx: Context | None = None) -> NDArray:
+    """Copy what `numpy.array` accepts to a device. Inside a graph the result is a constant."""
+    if dtype is None:
+        data = numpy.asarray(data)
+        dtype = data.dtype
+    return adopt(state.quiet().run(numpy.array, data, as_dtype(dtype), order="C"), as_context(ctx))
+
+
+def constant(value: Scalar, dtype: DType, ctx: Context) -> NDArray:
+    """Return a 0-d array. Its buffer is shared with equal constants, to save the upload."""
+    key = (freeze(value), dtype, ctx)
+    tracing = state.current().trace is not None
+    known = None if tracing else _constants.get(key)
+    if known is not None:
+        return wrap(*known)
+    try:
+        array = from_host(value, dtype, ctx)
+    except OverflowError:
+        raise ScalarOverflowError(
+            f"{value} does not fit {dtype}; cast the array to a wider dtype with astype()"
+        ) from None
+    if not tracing:
+        if len(_constants) >= _CONSTANTS_KEPT:
+            _constants.clear()
+        _constants[key] = (array._buf, array._spec)
+    return array
+
+
+def per_call(
+    produce: Callable[[], HostArray[Any]], shape: Shape, dtype: DType, ctx: Context
+) -> NDArray:
+    """Upload `produce()`: now, or inside a graph on each of its calls. Random keys enter so."""
+    spec = spec_of(shape, dtype, ctx)
+    active = state.current().trace
+    if active is None:
+        return wrap(upload(produce(), spec), spec)
+    value = trace.Value(active.token, spec)
+    active.sources.append((value, produce))
+    return wrap(value, spec)
+
+
+def read(array: NDArray) -> HostArray[Any]:
+    """Return an array's values, possibly in its own memory: never write to them."""
+    buffer = array._buf
+    if buffer.__class__ is trace.Value or state.current().trace is not None:
+        trace.refuse_read()
+    return backend_of(array._spec.context).to_host(buffer)

@@ -1,0 +1,118 @@
+"""`x[key]` and `x[key] = value`."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy
+
+from opreg.core import dispatch, host, views
+from opreg.core.array import NDArray
+from opreg.core.context import Shape
+from opreg.core.dtypes import INT64, as_scalar, loses_kind
+from opreg.core.errors import ContextError, DTypeError, IndexingError, ShapeError
+from opreg.core.layout import Layout, basic_index
+from opreg.core.rules import broadcast
+
+_ADVANCED = (NDArray, numpy.ndarray, list, tuple, range, bool, numpy.bool_)
+
+
+def get_item(array: NDArray, key: Any) -> NDArray:
+    entries = key if isinstance(key, tuple) else (key,)
+    for entry in entries:
+        if isinstance(entry, _ADVANCED):
+            pattern, indices = _split(array, entries)
+            return dispatch.call("index", array, *indices, pattern=pattern)
+    return views.sliced(array, basic_index(entries, array._spec.shape))
+
+
+def set_item(array: NDArray, key: Any, value: Any) -> None:
+    entries = key if isinstance(key, tuple) else (key,)
+    value = _as_value(array, value)
+    if any(isinstance(entry, _ADVANCED) for entry in entries):
+        pattern, indices = _split(array, entries)
+        views.write(array, dispatch.call("index_put", array, value, *indices, pattern=pattern))
+    else:
+        index = basic_index(entries, array.shape)
+        shape = Layout.whole(array.shape).sliced(index).shape
+        views.write_index(array, index, _spread(value, shape))
+
+
+def update(array: NDArray, result: NDArray, symbol: str) -> None:
+    """Finish `array += ...` and its like, which keep the array's shape and dtype."""
+    if result._spec is not array._spec:
+        if result.shape != array.shape:
+            raise ShapeError(
+                f"{symbol}: the result has shape {result.shape} and cannot be written into an "
+                f"array of shape {array.shape}; assign it to a new name instead"
+            )
+        if loses_kind(result.dtype, array.dtype):
+            raise DTypeError(
+                f"{symbol}: a {result.dtype} result cannot be written into an array of "
+                f"{array.dtype}; cast the array with astype() first"
+            )
+        result = result.astype(array.dtype)
+    views.write(array, result)
+
+
+def _as_value(array: NDArray, value: Any) -> NDArray:
+    if not isinstance(value, NDArray):
+        scalar = as_scalar(value)
+        if scalar is not None:
+            return host.constant(scalar, array.dtype, array.context)
+        if numpy.asarray(value).dtype.kind in "OSU":
+            raise DTypeError(f"setitem: cannot write a {type(value).__name__} into an array")
+        return host.from_host(value, array.dtype, array.context)
+    if value.context is not array.context:
+        raise ContextError(
+            f"setitem: the array is on {array.context} and the value is on {value.context}; "
+            "move one with as_in_context()"
+        )
+    return value.astype(array.dtype, copy=False)
+
+
+def _spread(value: NDArray, shape: Shape) -> NDArray:
+    given = value.shape
+    if given == shape:
+        return value
+    while len(given) > len(shape) and given[0] == 1:
+        given = given[1:]
+    try:
+        fits = broadcast(given, shape) == shape
+    except ShapeError:
+        fits = False
+    if not fits:
+        raise ShapeError(
+            f"setitem: a value of shape {value.shape} does not broadcast to the selection's {shape}"
+        )
+    if given != value.shape:
+        value = dispatch.call("reshape", value, shape=given)
+    return dispatch.call("full", value, shape=shape)
+
+
+def _split(array: NDArray, entries: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[NDArray]]:
+    """Separate a key into its arrays and a hashable pattern.
+
+    The pattern holds integers, None, `...`, (start, stop, step) for a slice, and "array".
+    """
+    pattern: list[Any] = []
+    indices = []
+    for entry in entries:
+        try:
+            if isinstance(entry, _ADVANCED):
+                pattern.append("array")
+                indices.append(entry if isinstance(entry, NDArray) else _index_array(array, entry))
+            elif isinstance(entry, slice):
+                bounds = (entry.start, entry.stop, entry.step)
+                pattern.append(tuple(b if b is None else operator.index(b) for b in bounds))
+            else:
+                pattern.append(entry if entry is None or entry is ... else operator.index(entry))
+        except (TypeError, ValueError) as error:
+            raise IndexingError(f"cannot index with {entry!r}: {error}") from None
+    return tuple(pattern), indices
+
+
+def _index_array(array: NDArray, entry: Any) -> NDArray:
+    data = numpy.asarray(entry)
+    return host.from_host(data, data.dtype if data.size or data is entry else INT64, array.context)

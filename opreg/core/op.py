@@ -1,0 +1,227 @@
+"""Declaring an operator."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar
+
+import attrs
+import numpy
+
+from opreg.core import dispatch
+from opreg.core.backend import Kernel
+from opreg.core.dtypes import DType, as_dtype
+from opreg.core.errors import DeclarationError
+from opreg.core.signature import GradientRule, Rule, Signature
+
+if TYPE_CHECKING:
+    from opreg.core.array import NDArray
+    from opreg.core.resolve import Step
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+F = TypeVar("F", bound=Callable[..., Any])
+Result = TypeVar("Result")
+
+Domain = Mapping[str, tuple[float | None, float | None] | Callable[[Any], Any]]
+
+
+@attrs.frozen(eq=False)
+class Example:
+    """One valid call of an op, from which conformance derives its cases."""
+
+    inputs: tuple[Any, ...]
+    attributes: Mapping[str, Any]
+
+
+def example(*inputs: Any, **attributes: Any) -> Example:
+    """Describe a valid call. An input is a shape, a NumPy array, or None if it is left out."""
+    for item in inputs:
+        is_shape = isinstance(item, tuple) and all(isinstance(n, int) and n >= 0 for n in item)
+        if not (is_shape or item is None or isinstance(item, numpy.ndarray)):
+            raise DeclarationError(
+                f"example: an input is a shape such as (3, 4) or a NumPy array, not {item!r}"
+            )
+    return Example(inputs, attributes)
+
+
+class Op(Generic[P, R]):
+    """An operator. Declare one with `opreg.primitive` or `opreg.composite`, then call it."""
+
+    def __init__(
+        self,
+        name: str,
+        body: Callable[..., Any],
+        *,
+        is_primitive: bool,
+        shape: Callable[..., Any] | None,
+        dtype: Callable[..., Any] | None,
+        examples: Iterable[Example],
+        differentiable: bool,
+        domain: Domain | None,
+        exact: bool,
+    ) -> None:
+        functools.update_wrapper(self, body, updated=())
+        self.name = name
+        self.is_primitive = is_primitive
+        self.differentiable = differentiable
+        self._body = body
+        self._signature = signature = Signature(name, body)
+        if (shape is None) != (dtype is None) or (is_primitive and shape is None):
+            missing = "shape" if shape is None else "dtype"
+            raise DeclarationError(f"{name}: give both rules; {missing}= is missing")
+        self._shape = None if shape is None else Rule(signature, "shape", shape)
+        self._dtype = None if dtype is None else Rule(signature, "dtype", dtype)
+        self._examples = _checked_examples(signature, examples)
+        self._domain = _checked_domain(signature, domain or {})
+        self._exact = exact
+        self._gradient: GradientRule | None = None
+        self._kernels: dict[str, tuple[Kernel, frozenset[DType] | None]] = {}
+        self._steps: dict[Any, Step] = {}
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = dispatch.apply(self, args, kwargs)
+        return result
+
+    def gradient(self, rule: F) -> F:
+        """Declare the gradient, written in ops.
+
+        The rule names what it needs out of `grad`, `out`, the inputs, the attributes and
+        `shapes` (the inputs' shapes, which keeps no input alive). It returns, for each input, an
+        array, None, or a function that is called only if that gradient is wanted.
+        """
+        if not self.differentiable:
+            raise DeclarationError(
+                f"{self.name}: it has a gradient rule and differentiable=False; drop one"
+            )
+        self._gradient = GradientRule(self._signature, rule)
+        self._steps.clear()
+        return rule
+
+    def kernel(self, backend: str, *, dtypes: Iterable[Any] | None = None) -> Callable[[F], F]:
+        """Declare a kernel on a backend's buffers, for inputs of `dtypes` (by default, all)."""
+        if not isinstance(backend, str):
+            raise DeclarationError(
+                f'{self.name}: name the backend, as in @op.kernel("cpu_numpy"); got {backend!r}'
+            )
+        accepted = None if dtypes is None else frozenset(map(as_dtype, dtypes))
+
+        def declare(kernel: F) -> F:
+            self._signature.check_kernel(kernel, backend)
+            if backend in self._kernels:
+                raise DeclarationError(f"{self.name}: it already has a kernel for {backend}")
+            self._kernels[backend] = (kernel, accepted)
+            self._steps.clear()
+            return kernel
+
+        return declare
+
+    def __repr__(self) -> str:
+        return f"<{'primitive' if self.is_primitive else 'composite'} {self.name}>"
+
+    def __reduce__(self) -> str:
+        # Like a function: pickled by name, and never duplicated by deepcopy.
+        return self._body.__qualname__
+
+
+def _checked_examples(signature: Signature, examples: Iterable[Example]) -> tuple[Example, ...]:
+    found = tuple(examples) if isinstance(examples, Iterable) else None
+    if found is None or not all(isinstance(item, Example) for item in found):
+        raise DeclarationError(f"{signature.name}: examples= takes a list of opreg.example(...)")
+    for item in found:
+        try:
+            signature.python.bind(*item.inputs, **item.attributes)
+        except TypeError as error:
+            raise DeclarationError(
+                f"{signature.name}: an example does not fit {signature}: {error}"
+            ) from None
+    return found
+
+
+def _checked_domain(signature: Signature, domain: Domain) -> Domain:
+    if not isinstance(domain, Mapping):
+        raise DeclarationError(f'{signature.name}: domain= takes a dict, as in {{"x": (0, None)}}')
+    for name, bounds in domain.items():
+        if name not in signature.inputs and name != signature.variadic:
+            raise DeclarationError(f"{signature.name}: domain= names {name!r}, which is no input")
+        if not (callable(bounds) or (isinstance(bounds, tuple) and len(bounds) == 2)):
+            raise DeclarationError(
+                f"{signature.name}: the domain of {name} is (low, high) or a function, "
+                f"not {bounds!r}"
+            )
+    return domain
+
+
+class _PrimitiveDecorator(Protocol):
+    def __call__(self, body: Callable[P, Any], /) -> Op[P, NDArray]: ...
+
+
+class _CompositeDecorator(Protocol):
+    def __call__(self, body: Callable[P, Result], /) -> Op[P, Result]: ...
+
+
+def _decorator(name: str, **options: Any) -> Any:
+    if not isinstance(name, str) or not name:
+        hint = "; call the decorator with the name first" if inspect.isfunction(name) else ""
+        raise DeclarationError(f"an op's name is a non-empty string, not {name!r}{hint}")
+    return lambda body: Op(name, body, **options)
+
+
+def primitive(
+    name: str,
+    *,
+    shape: Callable[..., Any] | None = None,
+    dtype: Callable[..., Any] | None = None,
+    examples: Iterable[Example] = (),
+    differentiable: bool = True,
+    domain: Domain | None = None,
+    exact: bool = False,
+) -> _PrimitiveDecorator:
+    """Declare an op whose body is written in NumPy.
+
+    `shape` and `dtype` are its rules, and both are needed. `domain` maps an input's name to the
+    `(low, high)` range of its valid values, or to a function that makes any NumPy array valid.
+    `exact` says that the op moves or inspects values rather than approximating a real function:
+    its body then sees bfloat16 as it is, and conformance compares bits in the input's own dtype.
+    """
+    decorator: _PrimitiveDecorator = _decorator(
+        name,
+        is_primitive=True,
+        shape=shape,
+        dtype=dtype,
+        examples=examples,
+        differentiable=differentiable,
+        domain=domain,
+        exact=exact,
+    )
+    return decorator
+
+
+def composite(
+    name: str,
+    *,
+    shape: Callable[..., Any] | None = None,
+    dtype: Callable[..., Any] | None = None,
+    examples: Iterable[Example] = (),
+    differentiable: bool = True,
+    domain: Domain | None = None,
+    exact: bool = False,
+) -> _CompositeDecorator:
+    """Declare an op whose body is written in other ops. The options are those of `primitive`.
+
+    Its rules and gradient follow from the body. State `shape` and `dtype` to refuse inputs that
+    the body would take, or to have the inputs promoted first.
+    """
+    decorator: _CompositeDecorator = _decorator(
+        name,
+        is_primitive=False,
+        shape=shape,
+        dtype=dtype,
+        examples=examples,
+        differentiable=differentiable,
+        domain=domain,
+        exact=exact,
+    )
+    return decorator

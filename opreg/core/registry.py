@@ -1,0 +1,184 @@
+"""The published ops and backends."""
+
+from __future__ import annotations
+
+import difflib
+import importlib.metadata
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from opreg.core import plugins, state
+from opreg.core.backend import CONTRACT_VERSION, Backend
+from opreg.core.context import Context
+from opreg.core.errors import DeclarationError, DeviceError, PluginError, UnknownOpError
+
+if TYPE_CHECKING:
+    from opreg.core.op import Op
+
+Item = TypeVar("Item", bound="Op[..., Any] | Backend")
+
+_lock = threading.RLock()
+# Keys are ("op", name), ("backend", name) and ("device type", name); values are (item, owner).
+_published: dict[tuple[str, str], tuple[Any, str]] = {}
+_plugins: list[plugins.Plugin] = []
+_waiting: list[importlib.metadata.EntryPoint] | None = None
+_loaded = False
+_devices: dict[Context, Backend] = {}
+
+
+def _load() -> None:
+    global _waiting, _loaded
+    if _loaded:
+        return
+    with _lock, state.Scope(recording=False, trace=None):
+        if _waiting is None:
+            _waiting = plugins.entry_points()
+        for entry in list(_waiting):
+            # Importing a plugin may call an op, and so come back here.
+            if entry in _waiting and not plugins.is_being_imported(entry):
+                _load_plugin(entry, _waiting)
+        _loaded = not _waiting
+
+
+def _load_plugin(
+    entry: importlib.metadata.EntryPoint, waiting: list[importlib.metadata.EntryPoint]
+) -> None:
+    owner, error = plugins.owner(entry), None
+    try:
+        _publish(plugins.contributions(entry), owner)
+    except (Exception, SystemExit) as caught:
+        error = f"{type(caught).__name__}: {caught}"
+    if entry in waiting:
+        waiting.remove(entry)
+        _plugins.append(plugins.Plugin(entry.name, owner, error))
+
+
+def _keys(item: Any) -> list[tuple[str, str]]:
+    from opreg.core.op import Op
+
+    if isinstance(item, Op):
+        return [("op", item.name)]
+    if not isinstance(item, Backend):
+        raise DeclarationError(f"only an op or a Backend instance can be registered, not {item!r}")
+    for field in ("name", "device_type", "contract_version"):
+        if not getattr(item, field, None):
+            raise DeclarationError(f"backend {type(item).__name__} does not set {field}")
+    if item.contract_version != CONTRACT_VERSION:
+        raise DeclarationError(
+            f"backend {item.name} was written for contract version {item.contract_version}, and "
+            f"this opreg speaks version {CONTRACT_VERSION}; install versions that match"
+        )
+    return [("backend", item.name), ("device type", item.device_type)]
+
+
+def _publish(items: Sequence[Any], owner: str) -> None:
+    """Publish all of the items, or none."""
+    staged: dict[tuple[str, str], tuple[Any, str]] = {}
+    for item in items:
+        for key in _keys(item):
+            holder, first_owner = _published.get(key) or staged.setdefault(key, (item, owner))
+            if holder is not item:
+                raise DeclarationError(
+                    f"{key[0]} {key[1]!r} is declared by both {first_owner} and {owner}; "
+                    "rename one, with a prefix such as 'acme.'"
+                )
+    _published.update(staged)
+
+
+def register(item: Item) -> Item:
+    """Publish an op or a backend without a plugin, and return it."""
+    _load()
+    with _lock:
+        _publish([item], f"module {getattr(item, '__module__', None)!r}")
+    return item
+
+
+def unregister(item: Op[..., Any] | Backend) -> None:
+    """Withdraw what `register` published, for tests that must leave no trace."""
+    with _lock:
+        for key in _keys(item):
+            del _published[key]
+        _devices.clear()
+        builtin.clear()
+
+
+def _items(what: str) -> dict[str, Any]:
+    _load()
+    with _lock:
+        return {name: item for (kind, name), (item, _) in _published.items() if kind == what}
+
+
+def _not_found(what: str, name: str) -> str:
+    close = difflib.get_close_matches(str(name), list(_items(what)), n=3)
+    hint = f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
+    failures = "".join(f"\n{p.owner} failed to load: {p.error}" for p in _plugins if p.error)
+    return f"no {what} is named {name!r}{hint}{failures}"
+
+
+def get_op(name: str) -> Op[..., Any]:
+    """Return the published op of this name."""
+    _load()
+    if ("op", name) not in _published:
+        raise UnknownOpError(_not_found("op", name))
+    op: Op[..., Any] = _published["op", name][0]
+    return op
+
+
+def list_ops() -> list[str]:
+    """Return the names of the published ops, sorted."""
+    return sorted(_items("op"))
+
+
+def list_backends() -> list[Backend]:
+    return list(_items("backend").values())
+
+
+def list_plugins() -> list[plugins.Plugin]:
+    _load()
+    return list(_plugins)
+
+
+def find_backend(what: str, name: str) -> Backend:
+    """Look a backend up by "backend" name or by "device type"."""
+    _load()
+    if (what, name) not in _published:
+        error = PluginError if any(plugin.error for plugin in _plugins) else DeviceError
+        known = ", ".join(sorted(_items(what))) or "none; is opreg installed?"
+        raise error(f"{_not_found(what, name)}\nInstalled: {known}")
+    backend: Backend = _published[what, name][0]
+    return backend
+
+
+def backend_of(context: Context) -> Backend:
+    """Return the backend that runs a context, or say why the device is not there."""
+    backend = _devices.get(context)
+    if backend is None:
+        backend = find_backend("device type", context.device_type)
+        backend.check_device(context.device_id)
+        _devices[context] = backend
+    return backend
+
+
+def num_gpus() -> int:
+    """Count the usable CUDA devices."""
+    try:
+        return find_backend("device type", "gpu").device_count()
+    except DeviceError:
+        return 0
+
+
+def synchronize_all() -> None:
+    """Wait for every device that has been used."""
+    for context, backend in list(_devices.items()):
+        backend.synchronize(context.device_id)
+
+
+class _Builtins(dict[str, "Op[..., Any]"]):
+    def __missing__(self, name: str) -> Op[..., Any]:
+        op = self[name] = get_op(name)
+        return op
+
+
+# The core imports no operator: it asks for the few that it needs by name.
+builtin = _Builtins()

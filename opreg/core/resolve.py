@@ -1,0 +1,211 @@
+"""Working out, once for each signature, everything that a call of an op needs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from opreg.core import dispatch, host, kernels, state, trace
+from opreg.core.array import NDArray
+from opreg.core.backend import Buffer, Call, Kernel
+from opreg.core.context import Context, Spec, current_context, spec_of
+from opreg.core.dtypes import DType, as_dtype, is_inexact
+from opreg.core.errors import (
+    ArgumentError,
+    ContextError,
+    DeclarationError,
+    DTypeError,
+    KernelError,
+    OpregError,
+    ShapeError,
+    TraceError,
+)
+from opreg.core.registry import backend_of
+from opreg.core.signature import Rule
+
+if TYPE_CHECKING:
+    from opreg.core.op import Op
+
+
+@attrs.frozen
+class Outcome:
+    """What the rules promise for a signature. A size of None depends on the data."""
+
+    shapes: tuple[tuple[int | None, ...], ...]
+    dtypes: tuple[DType, ...]
+    several: bool
+
+    def specs(self, context: Context) -> tuple[Spec, ...] | None:
+        shapes: Sequence[Any] = self.shapes
+        if any(None in shape for shape in shapes):
+            return None
+        return tuple(spec_of(*pair, context) for pair in zip(shapes, self.dtypes, strict=True))
+
+    def check(self, position: int, found: Spec, subject: str) -> None:
+        shape, dtype = self.shapes[position], self.dtypes[position]
+        sizes = zip(shape, found.shape, strict=False)
+        if len(shape) != len(found.shape) or any(n not in (None, size) for n, size in sizes):
+            raise KernelError(f"{subject} has shape {found.shape}, but the shape rule says {shape}")
+        if dtype != found.dtype:
+            raise KernelError(f"{subject} has dtype {found.dtype}, but the dtype rule says {dtype}")
+
+
+class Step:
+    """An op bound to a signature. A plain slotted class, because every call reads it."""
+
+    __slots__ = ("call", "casts", "how", "kernel", "op", "outcome", "run", "spec", "tracks")
+
+    def __init__(
+        self,
+        op: Op[..., Any],
+        call: Call,
+        outcome: Outcome | None,
+        how: str,
+        kernel: Kernel | None,
+        casts: Sequence[DType | None] | None = None,
+    ) -> None:
+        self.op = op
+        self.call = call
+        self.outcome = outcome
+        self.how = how
+        self.kernel = kernel
+        self.casts = casts
+        self.tracks = outcome is None or any(map(is_inexact, outcome.dtypes))
+        # Set once a result has passed the rules: then `run` needs no check, and if `spec` is set
+        # too, it returns one buffer of that spec.
+        self.run: Any = None
+        self.spec: Spec | None = None
+
+    def run_checked(self, *buffers: Buffer) -> tuple[Any, Sequence[Spec]]:
+        assert self.kernel is not None
+        call = self.call
+        for spec in call.outputs or ():
+            host.holder_of(spec)
+        result = self.kernel(*buffers)
+        context = call.outputs[0].context if call.outputs else call.context
+        checked = attrs.evolve(call, context=context) if context is not call.context else call
+        specs = kernels.enforce(result, checked, self.outcome, backend_of(context))
+        if call.outputs is not None:
+            self.run = self.kernel
+            if not isinstance(result, tuple | list):
+                self.spec = specs[0]
+        return result, specs
+
+
+def resolve(op: Op[..., Any], specs: tuple[Spec | None, ...], attributes: dict[str, Any]) -> Step:
+    context = _shared_context(op, specs)
+    call = Call(op.name, specs, None, attributes, context)
+    intrinsic = getattr(op._body, "resolve", None)
+    if intrinsic is not None:
+        output, kernel = intrinsic(*specs, **attributes)
+        outcome = Outcome((output.shape,), (output.dtype,), several=False)
+        return Step(op, attrs.evolve(call, outputs=(output,)), outcome, "native", kernel)
+    backend = backend_of(context)
+    promised = None
+    if op._shape is not None and op._dtype is not None:
+        promised = _apply_rules(call, op._shape, op._dtype)
+        casts = _casts(call, op._dtype)
+        if casts is not None:
+            return Step(op, call, promised, "cast", None, casts)
+    elif kernels.may_have_kernel(op, backend):
+        promised = _outcome_of_body(op, call)
+    if promised is not None:
+        call = attrs.evolve(call, outputs=promised.specs(context))
+    return Step(op, call, promised, *kernels.choose(op, call, promised, backend))
+
+
+def _shared_context(op: Op[..., Any], specs: Sequence[Spec | None]) -> Context:
+    contexts = list(dict.fromkeys(spec.context for spec in specs if spec is not None))
+    if len(contexts) > 1:
+        raise ContextError(
+            f"{op.name}: operands are on {contexts[0]} and {contexts[1]}; "
+            "move one with as_in_context()"
+        )
+    return contexts[0] if contexts else current_context()
+
+
+def blame(name: str, error: Exception, plain: type[OpregError] = ArgumentError) -> Exception:
+    """Return the error as one of opreg's own, with the op's name in front."""
+    if isinstance(error, OpregError):
+        if not str(error).startswith(f"{name}: "):
+            error.args = (f"{name}: {error}",)
+        return error
+    if isinstance(error, IndexError):
+        return error
+    fitting = issubclass(plain, ValueError if isinstance(error, ValueError) else TypeError)
+    named = (plain if fitting else ArgumentError)(f"{name}: {error}")
+    named.__cause__ = error
+    return named
+
+
+def _apply_rules(call: Call, shape_rule: Rule, dtype_rule: Rule) -> Outcome:
+    try:
+        dtypes = dtype_rule([spec and spec.dtype for spec in call.inputs], call.attributes)
+    except (TypeError, ValueError) as error:
+        raise blame(call.name, error, DTypeError)  # noqa: B904 (blame sets the cause)
+    try:
+        shapes = shape_rule([spec and spec.shape for spec in call.inputs], call.attributes)
+    except (TypeError, ValueError) as error:
+        raise blame(call.name, error, ShapeError)  # noqa: B904
+    several = isinstance(shapes, list) or isinstance(dtypes, list)
+    count = len(shapes if isinstance(shapes, list) else dtypes) if several else 1
+    # One shape or dtype beside a list stands for all outputs, so that stock rules serve.
+    shapes = shapes if isinstance(shapes, list) else [shapes] * count
+    dtypes = dtypes if isinstance(dtypes, list) else [dtypes] * count
+    if len(shapes) != len(dtypes):
+        raise DeclarationError(
+            f"{call.name}: the shape rule gives {len(shapes)} outputs "
+            f"and the dtype rule gives {len(dtypes)}"
+        )
+    try:
+        checked = tuple(map(as_dtype, dtypes))
+    except DTypeError as error:
+        raise DeclarationError(f"{call.name}: the dtype rule's result {error}") from None
+    return Outcome(tuple(_checked_shape(call, shape) for shape in shapes), checked, several)
+
+
+def _checked_shape(call: Call, shape: Any) -> tuple[int | None, ...]:
+    if isinstance(shape, tuple) and all(
+        size is None or (hasattr(size, "__index__") and size >= 0) for size in shape
+    ):
+        return tuple(None if size is None else operator.index(size) for size in shape)
+    raise DeclarationError(
+        f"{call.name}: the shape rule gave {shape!r}; a shape is a tuple of sizes, "
+        "and several outputs are a list of such tuples"
+    )
+
+
+def _casts(call: Call, dtype_rule: Rule) -> list[DType | None] | None:
+    operands = getattr(dtype_rule.function, "operands", None)
+    if operands is None:
+        return None
+    given = [spec and spec.dtype for spec in call.inputs]
+    try:
+        wanted = operands(*given)
+    except DTypeError as error:
+        raise blame(call.name, error) from None
+    wanted = wanted if isinstance(wanted, list) else [wanted] * len(given)
+    casts = [
+        None if old is None or old == new else new for old, new in zip(given, wanted, strict=True)
+    ]
+    return casts if any(cast is not None for cast in casts) else None
+
+
+def _outcome_of_body(op: Op[..., Any], call: Call) -> Outcome | None:
+    """Derive a composite's rules by tracing its body; None if they depend on the data."""
+    scratch = trace.Trace()
+    inputs = [
+        None if spec is None else scratch.add_input(spec, tracked=False) for spec in call.inputs
+    ]
+    try:
+        with state.Scope(trace=scratch, recording=False):
+            result = dispatch.run_body(op, inputs, call)
+    except TraceError:
+        return None
+    outputs = [result] if isinstance(result, NDArray) else result
+    return Outcome(
+        tuple(x.shape for x in outputs), tuple(x.dtype for x in outputs), outputs is result
+    )

@@ -1,0 +1,67 @@
+"""Changing an array's dtype."""
+
+from typing import Any
+
+import numpy
+
+from opreg import NDArray, example, primitive, rules
+from opreg.backend import DTYPES
+from opreg.errors import DTypeError
+from opreg_ops.common import BOOL, DType, Operand, accumulator, same
+
+
+def _target(x: DType, *, dtype: Any) -> DType:
+    return rules.as_dtype(dtype)
+
+
+@primitive(
+    "astype",
+    shape=same,
+    dtype=_target,
+    examples=[example((3, 4), dtype=dtype) for dtype in DTYPES],
+    exact=True,
+)
+def astype(x: Operand, /, *, dtype: Any) -> Any:
+    """Cast. Floats truncate and saturate to integers, NaN to 0; complex keeps its real part."""
+    target = rules.as_dtype(dtype)
+    if x.dtype.kind == "c" and target.kind not in "cb":
+        x = x.real
+    if accumulator(x.dtype) != x.dtype:
+        x = x.astype(numpy.float32)
+    if x.dtype.kind == "f" and target.kind in "iu":
+        limits = numpy.iinfo(target)
+        low, high = x <= float(limits.min), x >= float(limits.max)
+        result = numpy.where(low | high | numpy.isnan(x), 0, x).astype(target)
+        result[low], result[high] = limits.min, limits.max
+        return result
+    return x.astype(target)
+
+
+@astype.gradient
+def _(grad: NDArray) -> Any:
+    return grad
+
+
+def _bitcast_dtype(x: DType, *, dtype: Any) -> DType:
+    target = rules.as_dtype(dtype)
+    if BOOL in (x, target):
+        raise DTypeError("booleans have no fixed bits; use astype()")
+    if x.itemsize != target.itemsize:
+        raise DTypeError(f"{x} and {target} differ in width")
+    return target
+
+
+@primitive(
+    "bitcast",
+    shape=same,
+    dtype=_bitcast_dtype,
+    examples=[
+        example((3, 4), dtype=numpy.dtype(name))
+        for name in ("uint8", "int16", "int32", "uint64", "float32")
+    ],
+    differentiable=False,
+    exact=True,
+)
+def bitcast(x: Operand, /, *, dtype: Any) -> Any:
+    """Read the same bits as another dtype of the same width."""
+    return x.view(rules.as_dtype(dtype))

@@ -1,0 +1,59 @@
+"""Types and small helpers that the families share."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy
+
+from opreg import NDArray, rules
+from opreg.errors import DTypeError
+from opreg.extend import constant
+
+# An opreg array or a number to callers; inside a primitive's body, a NumPy array.
+Operand: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+DType: TypeAlias = numpy.dtype[Any]
+Axes: TypeAlias = int | Sequence[int] | None
+
+BOOL: DType = numpy.dtype("bool")
+INT64: DType = numpy.dtype("int64")
+UINT64: DType = numpy.dtype("uint64")
+FLOAT32: DType = numpy.dtype("float32")
+
+
+def same(value: Any) -> Any:
+    """Shape or dtype rule: the output is like the input."""
+    return value
+
+
+@rules.casting(rules.promote)
+def numeric(*dtypes: DType) -> DType:
+    """Dtype rule: like `promote`, but booleans alone are refused."""
+    common = rules.promote(*dtypes)
+    if common == BOOL:
+        raise DTypeError("needs numeric inputs, got bool; use a logical op, or cast with astype()")
+    return common
+
+
+@rules.casting(rules.promote)
+def real_numeric(*dtypes: DType) -> DType:
+    """Dtype rule: integers and real floats."""
+    return numeric(rules.real(*dtypes))
+
+
+def real_dtype(dtype: DType) -> DType:
+    """Return the dtype of a complex dtype's parts, and any other dtype as it is."""
+    return numpy.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
+def accumulator(dtype: DType) -> DType:
+    """Return the dtype to compute in: half precision widens to float32."""
+    return FLOAT32 if rules.kind(dtype) == "f" and dtype.itemsize == 2 else dtype
+
+
+def widened(x: NDArray) -> NDArray:
+    return x.astype(accumulator(x.dtype), copy=False)
+
+
+def scalar_like(value: complex, x: NDArray) -> NDArray:
+    return constant(value, x.dtype, x.context)

@@ -1,0 +1,80 @@
+"""Taking complex numbers apart and putting them together."""
+
+from typing import Any
+
+import numpy
+
+from opreg import NDArray, composite, example, primitive, rules
+from opreg.errors import DTypeError
+from opreg_ops.common import FLOAT32, DType, Operand, numeric, real_dtype, same
+
+_COMPLEX = [example(numpy.array([[1 + 2j, -0.5j, 3], [-2 + 1j, 0.25 - 4j, 1j]], "complex64"))]
+
+
+def _parts_dtype(real: DType, imag: DType) -> DType:
+    return rules.result_type(rules.floating(real, imag), FLOAT32)
+
+
+@rules.casting(_parts_dtype)
+def _complex_dtype(real: DType, imag: DType) -> DType:
+    return rules.result_type(_parts_dtype(real, imag), numpy.dtype("complex64"))
+
+
+@primitive(
+    "complex",
+    shape=rules.broadcast,
+    dtype=_complex_dtype,
+    examples=[example((3, 4), (3, 4))],
+    exact=True,
+)
+def complex(real: Operand, imag: Operand, /) -> Any:
+    """Make complex numbers of their parts."""
+    result = numpy.empty(numpy.broadcast(real, imag).shape, numpy.result_type(real, 1j))
+    result.real, result.imag = real, imag
+    return result
+
+
+@complex.gradient
+def _(grad: NDArray) -> Any:
+    return lambda: real(grad), lambda: imag(grad)
+
+
+def _imag_dtype(dtype: DType) -> DType:
+    if dtype.kind != "c":
+        raise DTypeError(f"needs a complex input, got {dtype}")
+    return real_dtype(dtype)
+
+
+@primitive("imag", shape=same, dtype=_imag_dtype, examples=_COMPLEX, exact=True)
+def imag(x: Operand, /) -> Any:
+    """Take the imaginary part."""
+    return x.imag.copy()
+
+
+@imag.gradient
+def _(grad: NDArray) -> Any:
+    return complex(0, grad)
+
+
+@composite(
+    "real", shape=same, dtype=lambda x: real_dtype(numeric(x)), examples=_COMPLEX, exact=True
+)
+def real(x: NDArray, /) -> NDArray:
+    """Take the real part."""
+    return x.astype(real_dtype(x.dtype))
+
+
+@composite("conj", shape=same, dtype=numeric, examples=_COMPLEX, exact=True)
+def conj(x: NDArray, /) -> NDArray:
+    """Negate the imaginary part."""
+    return complex(real(x), -imag(x)) if x.dtype.kind == "c" else x
+
+
+@conj.gradient
+def _(grad: NDArray) -> Any:
+    return conjugated(grad)
+
+
+def conjugated(x: NDArray) -> NDArray:
+    """`conj`, free for real arrays: gradient rules call it on every backward pass."""
+    return conj(x) if x.dtype.kind == "c" else x

@@ -1,0 +1,80 @@
+"""Exponentials, logarithms and roots."""
+
+import math
+from typing import Any
+
+import numpy
+
+from opreg import NDArray, example, primitive, rules
+from opreg_ops import complex_parts
+from opreg_ops.common import Operand, same
+
+_ANY = [example((3, 4))]
+_POSITIVE = [example(numpy.array([[0.3, 1.0, 2.5], [7.0, 0.6, 1.7]]))]
+
+
+@primitive("exp", shape=same, dtype=rules.to_inexact, examples=_ANY)
+def exp(x: Operand, /) -> Any:
+    """Raise e to the power `x`."""
+    return numpy.exp(x)
+
+
+@exp.gradient
+def _(grad: NDArray, out: NDArray) -> Any:
+    return grad * complex_parts.conjugated(out)
+
+
+@primitive("expm1", shape=same, dtype=rules.to_inexact, examples=_ANY)
+def expm1(x: Operand, /) -> Any:
+    """Compute `exp(x) - 1`, accurately near zero."""
+    return numpy.expm1(x)
+
+
+@expm1.gradient
+def _(grad: NDArray, x: NDArray) -> Any:
+    return grad * complex_parts.conjugated(exp(x))
+
+
+@primitive("log", shape=same, dtype=rules.to_inexact, examples=_POSITIVE)
+def log(x: Operand, /) -> Any:
+    """Take the natural logarithm."""
+    return numpy.log(x)
+
+
+@log.gradient
+def _(grad: NDArray, x: NDArray) -> Any:
+    return grad / complex_parts.conjugated(x)
+
+
+@primitive("log1p", shape=same, dtype=rules.to_inexact, examples=_POSITIVE)
+def log1p(x: Operand, /) -> Any:
+    """Compute `log(1 + x)`, accurately near zero."""
+    return numpy.log1p(x)
+
+
+@log1p.gradient
+def _(grad: NDArray, x: NDArray) -> Any:
+    return grad / complex_parts.conjugated(x + 1)
+
+
+@primitive("sqrt", shape=same, dtype=rules.to_inexact, examples=_POSITIVE)
+def sqrt(x: Operand, /) -> Any:
+    """Take the principal square root."""
+    return numpy.sqrt(x)
+
+
+@sqrt.gradient
+def _(grad: NDArray, out: NDArray) -> Any:
+    return grad / complex_parts.conjugated(2 * out)
+
+
+@primitive("erf", shape=same, dtype=rules.to_floating, examples=_ANY)
+def erf(x: Operand, /) -> Any:
+    """Compute the error function."""
+    values = numpy.fromiter(map(math.erf, x.ravel().tolist()), numpy.float64, x.size)
+    return values.reshape(x.shape).astype(x.dtype)
+
+
+@erf.gradient
+def _(grad: NDArray, x: NDArray) -> Any:
+    return grad * (2 / math.sqrt(math.pi) * exp(-(x * x)))

@@ -1,0 +1,102 @@
+"""Matrix products."""
+
+import math
+from typing import Any
+
+from opreg import NDArray, composite, example, primitive, rules
+from opreg.errors import ShapeError
+from opreg_ops import complex_parts, shapes
+from opreg_ops.common import Operand, Shape, accumulator, numeric
+
+
+def _matmul_shape(x1: Shape, x2: Shape) -> Shape:
+    if not x1 or not x2:
+        raise ShapeError(f"needs arrays with at least 1 axis, got shapes {x1} and {x2}; use *")
+    inner = x2[-2:][0]
+    if x1[-1] != inner:
+        raise ShapeError(
+            f"shapes {x1} and {x2} do not fit: the inner sizes are {x1[-1]} and {inner}"
+        )
+    return rules.broadcast(x1[:-2], x2[:-2]) + x1[-2:-1] + x2[1:][-1:]
+
+
+def _batch_shape(x1: Shape, x2: Shape) -> Shape:
+    if len(x1) != 3 or len(x2) != 3 or x1[0] != x2[0]:
+        raise ShapeError(f"needs shapes (b, m, k) and (b, k, n), got {x1} and {x2}")
+    return _matmul_shape(x1, x2)
+
+
+def _adjoint(x: NDArray) -> NDArray:
+    axes = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+    return complex_parts.conjugated(shapes.transpose(x, axes=axes))
+
+
+@primitive(
+    "batch_matmul", shape=_batch_shape, dtype=numeric, examples=[example((2, 3, 4), (2, 4, 5))]
+)
+def batch_matmul(x1: Operand, x2: Operand, /) -> Any:
+    """Multiply (b, m, k) by (b, k, n). Half precision adds up in float32."""
+    wide = accumulator(x1.dtype)
+    product = x1.astype(wide, copy=False) @ x2.astype(wide, copy=False)
+    return product.astype(x1.dtype, copy=False)
+
+
+@batch_matmul.gradient
+def _(grad: NDArray, x1: NDArray, x2: NDArray) -> Any:
+    return lambda: batch_matmul(grad, _adjoint(x2)), lambda: batch_matmul(_adjoint(x1), grad)
+
+
+def _as_matrices(x1: NDArray, x2: NDArray) -> tuple[NDArray, NDArray]:
+    """Make vectors matrices, and fold the batch of `x1` into its rows if `x2` has none."""
+    x2 = x2[:, None] if x2.ndim == 1 else x2
+    if x1.ndim == 1 or (x1.ndim > 2 and x2.ndim == 2):
+        x1 = shapes.reshape(x1, shape=(math.prod(x1.shape[:-1]), x1.shape[-1]))
+    return x1, x2
+
+
+@composite(
+    "matmul",
+    shape=_matmul_shape,
+    dtype=numeric,
+    examples=[
+        example((3, 4), (4, 5)),
+        example((2, 3, 4), (4, 2)),
+        example((2, 1, 3, 4), (3, 4, 2)),
+        example((4,), (2, 4, 3)),
+        example((3, 4), (4,)),
+        example((4,), (4,)),
+    ],
+)
+def matmul(x1: NDArray, x2: NDArray, /) -> NDArray:
+    """Multiply matrices, broadcasting leading axes. A vector acts as a row or a column."""
+    pair = _as_matrices(x1, x2)
+    batch = rules.broadcast(*(x.shape[:-2] for x in pair))
+
+    def stacked(x: NDArray) -> NDArray:
+        if x.shape[:-2] != batch:
+            x = shapes.broadcast_to(x, shape=batch + x.shape[-2:])
+        return shapes.reshape(x, shape=(math.prod(batch), *x.shape[-2:]))
+
+    return shapes.reshape(
+        batch_matmul(*map(stacked, pair)), shape=_matmul_shape(x1.shape, x2.shape)
+    )
+
+
+@matmul.gradient
+def _(grad: NDArray, x1: NDArray, x2: NDArray) -> Any:
+    if x1.ndim == 2 == x2.ndim:
+        return lambda: grad @ _adjoint(x2), lambda: _adjoint(x1) @ grad
+    left, right = _as_matrices(x1, x2)
+    grad = shapes.reshape(grad, shape=_matmul_shape(left.shape, right.shape))
+
+    def restored(result: NDArray, matrix: NDArray, x: NDArray) -> NDArray:
+        if matrix is x:
+            return result
+        if result.ndim > 2:
+            result = result.sum(axis=tuple(range(result.ndim - 2)))
+        return shapes.reshape(result, shape=x.shape)
+
+    return (
+        lambda: restored(grad @ _adjoint(right), left, x1),
+        lambda: restored(_adjoint(left) @ grad, right, x2),
+    )
