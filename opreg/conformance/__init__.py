@@ -1,0 +1,1 @@
+"""Checks that hold every kernel and gradient to its op's definition."""

@@ -1,0 +1,169 @@
+"""What a conformance run is asked for, and what it finds. Every record pickles."""
+
+from __future__ import annotations
+
+import shlex
+import textwrap
+from collections.abc import Mapping
+from typing import Literal, TypeAlias
+
+import attrs
+
+CHECKS: Mapping[str, str] = {
+    "examples": "the op has examples, and they run",
+    "values": "results equal the definition's, computed in float64",
+    "shape": "results have the shapes that the shape rule states",
+    "dtype": "results have the dtypes that the dtype rule states",
+    "refusal": "what the op refuses on the CPU, it refuses in the same way here",
+    "context": "outputs and gradients stay on the inputs' device, with no trip through the host",
+    "gradient": "gradients equal finite differences of the definition",
+    "second_order": "gradients of gradients equal finite differences of the gradient",
+    "gradient_precision": "gradients in low precision equal those in float64",
+    "gradient_dtype": "each gradient has its input's dtype and shape, with mixed dtypes too",
+    "multi_output": "outputs come in order, and each may be used alone or left unused",
+    "grad_req": 'grad_req="add" accumulates, and "write" overwrites',
+    "hybridize": "a cached graph gives the values and gradients that eager calls give",
+    "decomposition": "a composite's kernel and its own gradient equal its body's",
+    "purity": "no input or head is changed, no output is shared or unwritten, and calls repeat",
+    "concurrency": "calls from several threads at once agree with calls made one by one",
+}
+
+BACKEND_CHECKS: Mapping[str, str] = {
+    "primitives": "every required primitive has a kernel",
+    "transfer": "arrays of every dtype reach each device and come back bit for bit",
+    "devices": "buffers tell their shape, dtype and device, and devices that are absent refuse",
+    "writes": "a write changes the elements that it names, and no other array",
+}
+
+BACKEND_ITSELF = "(backend)"
+"""Stands for the op's name in the report of a backend's own checks."""
+
+How: TypeAlias = Literal["native", "decomposed", "host fallback", "unsupported", "not run"]
+Status: TypeAlias = Literal["passed", "failed", "not run"]
+
+
+@attrs.frozen
+class Tolerance:
+    """A factor on the allowed error, for one check or dtype, or (None) for all."""
+
+    scale: float
+    check: str | None = None
+    dtype: str | None = None
+
+
+@attrs.frozen
+class Options:
+    """What to run. A case is the same whatever else is selected, so any one can be replayed."""
+
+    seed: int = 0
+    checks: frozenset[str] | None = None
+    case: str | None = None
+    """Run only the case of this id."""
+    skip: frozenset[str] = frozenset()
+    """Ids of cases to leave out, such as those that have crashed."""
+    tolerances: tuple[Tolerance, ...] = ()
+
+    def wants(self, check: str) -> bool:
+        return self.checks is None or check in self.checks
+
+    def selects(self, case: str) -> bool:
+        return self.case in (None, case) and case not in self.skip
+
+    def scale(self, check: str, dtype: str) -> float:
+        """Return the largest factor that applies."""
+        scales = [
+            tolerance.scale
+            for tolerance in self.tolerances
+            if tolerance.check in (None, check) and tolerance.dtype in (None, dtype)
+        ]
+        return max(scales, default=1.0)
+
+
+@attrs.frozen
+class Failure:
+    """One check that failed on one case."""
+
+    op: str
+    backend: str
+    check: str
+    case: str
+    """The id that replays the case, such as "0/float32/large"."""
+    cause: str
+    """The likely cause, on one line."""
+    detail: str = ""
+    """The call, and a small part of its input with expected beside actual."""
+    dtype: str | None = None
+    seed: int = 0
+
+    @property
+    def replay(self) -> str:
+        """The shell command that runs this case alone."""
+        words = ["opreg", "conformance", "--backend", self.backend]
+        if self.op != BACKEND_ITSELF:
+            words += ["--op", self.op]
+        words += ["--check", self.check, "--case", self.case, "--seed", str(self.seed)]
+        return shlex.join(words)
+
+    def __str__(self) -> str:
+        body = "\n".join(filter(None, [self.detail, f"replay: {self.replay}"]))
+        title = f"{self.op} on {self.backend}: {self.check} failed: {self.cause}"
+        return f"{title}\n{textwrap.indent(body, '    ')}"
+
+
+@attrs.frozen
+class CheckResult:
+    """How one check went. With no cases it did not apply, as `gradient` to `argmax`."""
+
+    check: str
+    cases: int
+    failures: tuple[Failure, ...] = ()
+
+    @property
+    def status(self) -> Status:
+        return "failed" if self.failures else "passed" if self.cases else "not run"
+
+
+@attrs.frozen(repr=False)
+class Report:
+    """What conformance found for one op on one context. True if `ok`; print it to read it."""
+
+    op: str
+    backend: str
+    context: str
+    how: How
+    results: tuple[CheckResult, ...]
+    """One for each selected check, in the order of `CHECKS`."""
+    seed: int = 0
+    seconds: float = 0.0
+    reason: str = ""
+    """Why the op is unsupported or was not run."""
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [failure for result in self.results for failure in result.failures]
+
+    @property
+    def ok(self) -> bool:
+        """True if something ran and nothing failed."""
+        return not self.failures and any(result.cases for result in self.results)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        ran = [result for result in self.results if result.status != "not run"]
+        failed = [result for result in ran if result.failures]
+        title = f"{self.op} on {self.context} ({self.backend}, {self.how})"
+        if not ran:
+            return f"{title}: nothing ran" + (f": {self.reason}" if self.reason else "")
+        if not failed:
+            cases = sum(result.cases for result in ran)
+            return f"{title}: passed {len(ran)} checks on {cases} cases"
+        lines = [f"{title}: failed {len(failed)} of {len(ran)} checks"]
+        for first, *others in (result.failures for result in failed):
+            lines.append(str(first))
+            if others:
+                lines.append(f"    also fails: {', '.join(other.case for other in others)}")
+        return "\n".join(lines)
+
+    __repr__ = __str__
