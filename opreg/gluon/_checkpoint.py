@@ -1,0 +1,126 @@
+"""Saving parameters, and loading them: all of them or none."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+import attrs
+
+from opreg.core import trace, views
+from opreg.core.array import NDArray
+from opreg.core.context import Context
+from opreg.core.errors import ArgumentError, DTypeError, ShapeError
+from opreg.gluon._parameter import Contexts, Parameter, as_contexts, replicate
+
+_NAMES_SHOWN = 6
+
+
+def save(filename: str | os.PathLike[str], parameters: Mapping[str, Parameter]) -> None:
+    from opreg import storage
+
+    storage.save(filename, {name: parameter._reduce() for name, parameter in parameters.items()})
+
+
+def read(filename: str | os.PathLike[str]) -> dict[str, NDArray]:
+    from opreg import storage
+
+    arrays = storage.load(filename)
+    if arrays and not isinstance(arrays, dict):
+        raise ArgumentError(
+            f"{os.fspath(filename)} holds a list of arrays, not parameters by name; "
+            "read it with opreg.nd.load()"
+        )
+    return arrays if isinstance(arrays, dict) else {}
+
+
+def plain_name(name: str) -> str:
+    """Drop the mark that MXNet's `export` puts before a name."""
+    return re.sub("^(arg|aux):", "", name)
+
+
+def _listed(names: Collection[str]) -> str:
+    shown = ", ".join(map(repr, list(names)[:_NAMES_SHOWN])) or "nothing"
+    more = len(names) - _NAMES_SHOWN
+    return f"{shown} and {more} more" if more > 0 else shown
+
+
+@attrs.frozen
+class Load:
+    """One request to load parameters."""
+
+    filename: str | os.PathLike[str] | None
+    ctx: Contexts
+    allow_missing: bool
+    ignore_extra: bool
+    cast_dtype: bool
+    dtype_source: str
+
+    @property
+    def source(self) -> str:
+        return "the dict" if self.filename is None else os.fspath(self.filename)
+
+    def run(
+        self, arrays: Mapping[str, NDArray], namings: Sequence[Mapping[str, Parameter]]
+    ) -> None:
+        """Load `arrays` under whichever way of naming the parameters matches most of them."""
+        if self.dtype_source not in ("current", "saved"):
+            raise ArgumentError(
+                f"dtype_source must be 'current' or 'saved', not {self.dtype_source!r}"
+            )
+        trace.require_eager("loading parameters")
+        arrays = {plain_name(name): array for name, array in arrays.items()}
+        parameters = max(namings, key=lambda naming: len(naming.keys() & arrays.keys()))
+        self._check_names(arrays, parameters)
+        with trace.untraced():
+            # Whatever can fail, the transfers included, comes before the first change.
+            staged = {
+                parameter: self._staged(name, parameter, arrays[name])
+                for name, parameter in parameters.items()
+                if name in arrays
+            }
+            for parameter, replicas in staged.items():
+                old = parameter._replicas
+                if [x._spec for x in old.values()] == [x._spec for x in replicas.values()]:
+                    for ctx, replica in replicas.items():
+                        views.write(old[ctx], replica)
+                else:
+                    parameter._install(replicas)
+
+    def _check_names(
+        self, arrays: Mapping[str, NDArray], parameters: Mapping[str, Parameter]
+    ) -> None:
+        # A shared parameter has several names, and needs a value under only one.
+        supplied = {parameter for name, parameter in parameters.items() if name in arrays}
+        missing = [name for name, parameter in parameters.items() if parameter not in supplied]
+        if missing and not self.allow_missing:
+            raise ArgumentError(
+                f"{self.source} is missing {_listed(missing)}; it holds {_listed(arrays)}. "
+                "Pass allow_missing=True to load only what is there"
+            )
+        extra = [name for name in arrays if name not in parameters]
+        if extra and not self.ignore_extra:
+            raise ArgumentError(
+                f"{self.source} holds {_listed(extra)}, with no parameter to go to; the "
+                f"parameters are {_listed(parameters)}. Pass ignore_extra=True to skip them"
+            )
+
+    def _staged(self, name: str, parameter: Parameter, value: NDArray) -> dict[Context, NDArray]:
+        subject = f"{self.source}: {name!r}"
+        if not isinstance(value, NDArray):
+            raise ArgumentError(f"{subject} is a {type(value).__name__}, not an opreg array")
+        try:
+            parameter._check_fits(value)
+        except ShapeError as error:
+            raise ShapeError(f"{subject} does not fit: {error}") from None
+        if value.dtype != parameter.dtype:
+            if not self.cast_dtype:
+                raise DTypeError(
+                    f"{subject} is {value.dtype}, but parameter {parameter.name!r} is "
+                    f"{parameter.dtype}; pass cast_dtype=True to convert it"
+                )
+            if self.dtype_source == "current":
+                value = value.astype(parameter.dtype)
+        placed = self.ctx is None and (parameter._replicas or parameter._deferral)
+        return replicate(value, parameter.list_ctx() if placed else as_contexts(self.ctx))
