@@ -1,0 +1,5 @@
+"""The `opreg` command."""
+
+from opreg.cli._main import main
+
+__all__ = ["main"]

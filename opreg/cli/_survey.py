@@ -1,0 +1,99 @@
+"""What an op accepts and what it calls, learnt by tracing its examples: no kernel runs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opreg.conformance._targets import is_native
+from opreg.core import state, trace
+from opreg.core.array import NDArray
+from opreg.core.backend import Backend
+from opreg.core.context import cpu, spec_of
+from opreg.core.dtypes import DTYPES, FLOAT32, DType, as_dtype, is_inexact
+from opreg.core.errors import OpregError
+from opreg.core.op import Example, Op
+
+
+def dtypes(op: Op[..., Any]) -> list[DType]:
+    """List the dtypes that an op takes in the place of its examples' data."""
+    return [
+        dtype
+        for dtype in DTYPES
+        if any(
+            _accepts(op, example, variant)
+            for example in op._examples
+            for variant in _variants(example, dtype)
+        )
+    ]
+
+
+def lacking(op: Op[..., Any], backend: Backend) -> set[str]:
+    """Name the primitives that an op comes down to and for which a backend has no kernel."""
+    missing, seen, waiting = set(), {op}, [op]
+    while waiting:
+        current = waiting.pop()
+        if is_native(current, backend):
+            continue
+        if current.is_primitive:
+            missing.add(current.name)
+        else:
+            waiting += _callees(current) - seen
+            seen |= _callees(current)
+    return missing
+
+
+def _own_dtypes(example: Example) -> list[DType]:
+    return [as_dtype(getattr(item, "dtype", FLOAT32)) for item in example.inputs]
+
+
+def _variants(example: Example, dtype: DType) -> Iterator[list[DType]]:
+    own = _own_dtypes(example)
+    pairs = zip(own, example.inputs, strict=True)
+    is_data = [item is not None and is_inexact(old) for old, item in pairs]
+    if any(is_data):
+        yield [dtype if data else old for old, data in zip(own, is_data, strict=True)]
+    elif own:
+        yield [dtype] * len(own)
+        yield [dtype, *own[1:]]
+
+
+def _traced(function: Any, example: Example, input_dtypes: Sequence[DType]) -> Any:
+    scratch = trace.Trace()
+    inputs = [
+        None
+        if item is None
+        else scratch.add_input(spec_of(getattr(item, "shape", item), dtype, cpu()), tracked=False)
+        for item, dtype in zip(example.inputs, input_dtypes, strict=True)
+    ]
+    with state.Scope(trace=scratch, recording=False):
+        return function(*inputs, **example.attributes)
+
+
+def _accepts(op: Op[..., Any], example: Example, input_dtypes: Sequence[DType]) -> bool:
+    try:
+        _traced(op, example, input_dtypes)
+    except trace.EagerOnlyError:  # The rules had agreed by then.
+        return True
+    except (OpregError, TypeError, ValueError):
+        return False
+    return True
+
+
+@functools.cache
+def _callees(op: Op[..., Any]) -> frozenset[Op[..., Any]]:
+    waiting = []
+    for example in op._examples:
+        try:
+            result = _traced(op._body, example, _own_dtypes(example))
+        except (OpregError, TypeError, ValueError):
+            continue
+        waiting += [x._buf for x in ([result] if isinstance(result, NDArray) else result)]
+    applications = set()
+    while waiting:
+        source = getattr(waiting.pop(), "source", None)
+        if source is not None and source not in applications:
+            applications.add(source)
+            waiting += source.inputs
+    return frozenset(application.step.op for application in applications)

@@ -1,0 +1,192 @@
+"""A vendor's `conformance.toml`: the ways in which their backend is known to differ."""
+
+from __future__ import annotations
+
+import codecs
+import difflib
+import re
+import reprlib
+import sys
+import tomllib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from opreg.conformance._results import BACKEND_CHECKS, BACKEND_ITSELF, CHECKS, Failure, Tolerance
+from opreg.core import registry
+from opreg.core.backend import Backend
+from opreg.core.dtypes import DTYPES
+from opreg.core.errors import DeclarationError
+
+FILE_NAME = "conformance.toml"
+VERSION = 1
+MAX_SCALE = 100
+MAX_BYTES = 256 * 1024
+# tomllib's time and memory grow with the square of the number of parts in a dotted key.
+MAX_DOTS_IN_A_LINE = 200
+
+_KEYS = {
+    "expected_failure": ("op", "check", "dtype", "reason"),
+    "tolerance": ("op", "check", "dtype", "scale", "reason"),
+}
+_show = reprlib.Repr()
+_show.maxstring = 80
+
+
+class ManifestError(DeclarationError):
+    """A conformance manifest cannot be read."""
+
+
+@attrs.frozen
+class Entry:
+    """An expected failure or, with a `scale`, a wider tolerance. None stands for all."""
+
+    op: str
+    check: str | None
+    dtype: str | None
+    reason: str
+    scale: float | None = None
+
+    def covers(self, failure: Failure) -> bool:
+        return self.check in (None, failure.check) and self.dtype in (None, failure.dtype)
+
+    def __str__(self) -> str:
+        what = "expected failure" if self.scale is None else f"tolerance x{self.scale:g}"
+        where = ", ".join(filter(None, [self.op, self.check, self.dtype]))
+        return f"{what} ({where}): {self.reason}"
+
+
+@attrs.frozen
+class Manifest:
+    path: Path | None = None
+    entries: tuple[Entry, ...] = ()
+
+    def expected_failures(self, op: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry.op == op and entry.scale is None]
+
+    def tolerances(self, op: str) -> tuple[Tolerance, ...]:
+        return tuple(
+            Tolerance(entry.scale, entry.check, entry.dtype)
+            for entry in self.entries
+            if entry.op == op and entry.scale is not None
+        )
+
+
+def find(backend: Backend) -> Manifest:
+    """Read the manifest nearest to the backend's class, looking up through its packages."""
+    module = type(backend).__module__
+    while module:
+        for folder in getattr(sys.modules.get(module), "__path__", ()):
+            for path in sorted(Path(folder).glob("*")):
+                if path.name.lower() == FILE_NAME:
+                    return read(path)
+        module = module.rpartition(".")[0]
+    return Manifest()
+
+
+def read(path: Path) -> Manifest:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        return Manifest(path, tuple(_entries(_parse(data))))
+    except OSError as error:
+        raise ManifestError(f"cannot read the manifest {path}: {error.strerror}") from None
+    except ManifestError as error:
+        raise ManifestError(f"{path}: {error}") from None
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    if len(data) > MAX_BYTES:
+        raise ManifestError(f"a manifest holds at most {MAX_BYTES // 1024} KiB")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        lines = re.split(r"\r*\n|\r", data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ManifestError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+    for number, text in enumerate(lines, 1):
+        if text.count(".") > MAX_DOTS_IN_A_LINE:
+            raise ManifestError(f"line {number} has over {MAX_DOTS_IN_A_LINE} dots; split it")
+    try:
+        return tomllib.loads("\n".join(lines))
+    except ValueError as error:
+        raise ManifestError(f"this is not valid TOML: {error}") from None
+    except RecursionError:
+        raise ManifestError("its values are nested too deeply; an entry needs one list") from None
+
+
+def _entries(document: dict[str, Any]) -> Iterator[Entry]:
+    versions = [value for key, value in document.items() if key.lower() == "version"]
+    for version in versions:
+        if type(version) is not int or version != VERSION:
+            raise ManifestError(
+                f"it has version = {_show.repr(version)}, and this opreg reads version {VERSION}"
+            )
+    ops = {*registry.list_ops(), BACKEND_ITSELF}
+    for key, tables in document.items():
+        section = _known("key", key, ("version", *_KEYS))
+        if section == "version":
+            continue
+        if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
+            raise ManifestError(f"start each entry with [[{section}]], in double brackets")
+        for number, table in enumerate(tables, 1):
+            try:
+                yield from _table_entries(section, table, ops)
+            except ManifestError as error:
+                raise ManifestError(f"[[{key}]] number {number}: {error}") from None
+
+
+def _table_entries(section: str, table: dict[str, Any], ops: Collection[str]) -> Iterator[Entry]:
+    fields: dict[str, Any] = {}
+    for spelling, value in table.items():
+        key = _known("key", spelling, _KEYS[section])
+        if key in fields:
+            raise ManifestError(f"{key} is given twice; keep one")
+        fields[key] = value
+    reason = fields.get("reason")
+    if not (isinstance(reason, str) and reason.strip()):
+        raise ManifestError('say why, as in reason = "the device has no such instruction"')
+    scale = _scale(fields.get("scale")) if section == "tolerance" else None
+    if "op" not in fields:
+        raise ManifestError('name the op, as in op = "exp" or op = ["exp", "log"]')
+    dtypes = _names(fields, "dtype", [dtype.name for dtype in DTYPES])
+    for op in filter(None, _names(fields, "op", ops)):
+        for check in _names(fields, "check", BACKEND_CHECKS if op == BACKEND_ITSELF else CHECKS):
+            yield from (Entry(op, check, dtype, reason.strip(), scale) for dtype in dtypes)
+
+
+def _scale(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value <= MAX_SCALE:
+        found = "it is missing" if value is None else f"not {_show.repr(value)}"
+        raise ManifestError(
+            f"scale is a number from 1 to {MAX_SCALE}, {found}; "
+            "a larger error is an [[expected_failure]]"
+        )
+    return float(value)
+
+
+def _names(fields: dict[str, Any], key: str, known: Collection[str]) -> list[str | None]:
+    if key not in fields:
+        return [None]
+    names = fields[key] if isinstance(fields[key], list) else [fields[key]]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ManifestError(f"{key} is a name or a list of names, not {_show.repr(fields[key])}")
+    return list(dict.fromkeys(_known(key, name, known) for name in names))
+
+
+def _known(what: str, name: str, known: Collection[str]) -> str:
+    """Return the known name that `name` spells, in any letter case."""
+    if name in known:
+        return name
+    folded = name.strip().casefold()
+    matches = sorted(other for other in known if other.casefold() == folded)
+    if len(matches) == 1:
+        return matches[0]
+    close = matches or difflib.get_close_matches(folded, known)
+    if close:
+        hint = f"did you mean {' or '.join(map(repr, close))}?"
+    else:
+        hint = "`opreg ops` lists them" if what == "op" else f"use one of {', '.join(known)}"
+    raise ManifestError(f"unknown {what} {_show.repr(name)}; {hint}")

@@ -1,0 +1,104 @@
+"""Conformance as pytest tests. No hook is installed, so other pytest runs never pay for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import attrs
+
+from opreg.conformance import _engine, _manifest, _targets
+from opreg.conformance._results import BACKEND_CHECKS, BACKEND_ITSELF, CHECKS, Options
+from opreg.conformance._verdicts import FAILING, MANIFEST_CHECK, Cell, Target, judge
+from opreg.core import registry
+from opreg.core.context import Context
+from opreg.core.errors import ArgumentError
+from opreg.core.op import Op
+
+
+def suite(
+    op: str | Op[..., Any] | Iterable[str | Op[..., Any]] | None = None,
+    backend: str | Iterable[str] | None = None,
+    *,
+    seed: int = 0,
+) -> Callable[..., None]:
+    """Make a pytest test for each op, backend and check. Assign it to a name like `test_...`.
+
+    Without `op` it covers every published op and the backend's own checks. Without `backend` it
+    covers every backend, and skips those with no device; one that is named must have a device.
+    """
+    import pytest
+
+    ops = _ops(op)
+    names = [backend] if isinstance(backend, str) else backend
+    backends = (
+        registry.list_backends()
+        if names is None
+        else [registry.find_backend("backend", name) for name in names]
+    )
+    if not (ops and backends):
+        raise ArgumentError("suite: the selection is empty; name an op and a backend, or omit them")
+    targets = {
+        found.name: attrs.evolve(_targets.probe(found), manifest=_manifest.find(found))
+        for found in backends
+    }
+    # An op's checks share their cases, so they run together and each test reads its own part.
+    cells: dict[tuple[str, str], Cell] = {}
+
+    @pytest.mark.parametrize(
+        ("op_name", "backend_name", "check"),
+        [row for target in targets.values() for row in _rows(ops, target)],
+    )
+    def test_conformance(op_name: str, backend_name: str, check: str) -> None:
+        target = targets[backend_name]
+        if target.unavailable:
+            why = f"backend {target.name} is unavailable: {target.unavailable}"
+            if names is None:
+                pytest.skip(why)
+            pytest.fail(why, pytrace=False)
+        if (op_name, backend_name) not in cells:
+            cells[op_name, backend_name] = _run(op_name, ops[op_name], target, seed)
+        cell = cells[op_name, backend_name]
+        verdict = next((v for v in cell.verdicts if v.check == check), None)
+        if verdict is not None and verdict.status in FAILING:
+            pytest.fail(cell.explain(verdict), pytrace=False)
+        if verdict is not None and verdict.status == "expected failure":
+            pytest.xfail(verdict.headline)
+        if cell.status == "not run":
+            pytest.skip(f"{cell.report.how}: {cell.report.reason}")
+        if check != MANIFEST_CHECK and (verdict is None or verdict.status == "not run"):
+            pytest.skip("the check does not apply to this op")
+
+    return test_conformance
+
+
+def _ops(selected: Any) -> dict[str, Op[..., Any] | None]:
+    if selected is None:
+        return {BACKEND_ITSELF: None} | {n: registry.get_op(n) for n in registry.list_ops()}
+    several = isinstance(selected, Iterable) and not isinstance(selected, str)
+    ops: dict[str, Op[..., Any] | None] = {}
+    for item in selected if several else [selected]:
+        op = registry.get_op(item) if isinstance(item, str) else item
+        if not isinstance(op, Op):
+            raise ArgumentError(f"suite: expected an op or an op's name, got {item!r}")
+        if ops.setdefault(op.name, op) is not op:
+            raise ArgumentError(f"suite: two of the ops are named {op.name!r}; rename one")
+    return ops
+
+
+def _rows(ops: Iterable[str], target: Target) -> Iterator[tuple[str, str, str]]:
+    if target.unavailable:
+        yield BACKEND_ITSELF, target.name, "devices"
+        return
+    for op in ops:
+        for check in BACKEND_CHECKS if op == BACKEND_ITSELF else CHECKS:
+            yield op, target.name, check
+        if any(entry.check is None for entry in target.manifest.expected_failures(op)):
+            yield op, target.name, MANIFEST_CHECK
+
+
+def _run(name: str, op: Op[..., Any] | None, target: Target, seed: int) -> Cell:
+    context = Context(target.device_type, 0)
+    options = Options(seed=seed, tolerances=target.manifest.tolerances(name))
+    report = _engine.run_op(op, context, options) if op else _engine.run_backend(context, options)
+    return judge(report, target.manifest, options)

@@ -1,0 +1,117 @@
+"""From a selection of ops and backends to a finished run."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import attrs
+
+from opreg.conformance import _manifest, _targets, _workers
+from opreg.conformance._results import BACKEND_CHECKS, BACKEND_ITSELF, CHECKS, Options, Report
+from opreg.conformance._verdicts import Cell, Run, Target, judge
+from opreg.core import registry
+from opreg.core.errors import ArgumentError
+
+
+@attrs.frozen
+class Selection:
+    """What to check. No ops means every op and the backends themselves; no backends means all."""
+
+    ops: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()
+    options: Options = attrs.field(factory=Options)
+    shard: tuple[int, int] = (1, 1)
+    manifest: Path | None = None
+    """Used instead of the one in the backend's package."""
+    host_fallback: bool = False
+
+
+def run(
+    selection: Selection, jobs: int, timeout: float, progress: Callable[[Cell, int, int], None]
+) -> Run:
+    """Check a selection in worker processes. `progress` gets each cell, its number and the total."""
+    start, options = time.perf_counter(), selection.options
+    ops = _select_ops(selection)
+    targets, errors = _select_targets(selection)
+    tasks = [
+        _workers.Task(
+            op,
+            target.name,
+            attrs.evolve(options, tolerances=target.manifest.tolerances(op)),
+            selection.host_fallback,
+        )
+        for op in ops
+        for target in targets.values()
+        if not target.unavailable
+    ]
+    done: dict[tuple[str, str], Cell] = {}
+    for task, report in _workers.run_all(tasks, jobs, timeout):
+        cell = done[task.op, task.backend] = judge(report, targets[task.backend].manifest, options)
+        progress(cell, len(done), len(tasks))
+    cells = [
+        done.get((op, name)) or _not_run(op, target)
+        for op in ops
+        for name, target in targets.items()
+    ]
+    warnings = [f"{p.owner} failed to load: {p.error}" for p in registry.list_plugins() if p.error]
+    if not (selection.ops or selection.backends):
+        # Everything was asked for, and what a broken plugin holds was not checked.
+        errors, warnings = errors + warnings, []
+    if not errors and all(cell.status == "not run" for cell in cells):
+        errors.append(f"nothing ran: {_why_nothing(selection, cells)}")
+    return Run(
+        targets=tuple(targets.values()),
+        cells=tuple(cells),
+        errors=tuple(errors),
+        warnings=tuple(warnings),
+        seed=options.seed,
+        shard=selection.shard,
+        seconds=time.perf_counter() - start,
+    )
+
+
+def _select_ops(selection: Selection) -> list[str]:
+    named = sorted({registry.get_op(name).name for name in selection.ops})
+    wants = selection.options.wants
+    ops = (named or registry.list_ops()) if any(map(wants, CHECKS)) else []
+    if not named and any(map(wants, BACKEND_CHECKS)):
+        ops.insert(0, BACKEND_ITSELF)
+    # By op, so that machines with different devices still divide the work in the same way.
+    index, count = selection.shard
+    return ops[index - 1 :: count]
+
+
+def _select_targets(selection: Selection) -> tuple[dict[str, Target], list[str]]:
+    named = [registry.find_backend("backend", name) for name in dict.fromkeys(selection.backends)]
+    if selection.manifest and len(named) != 1:
+        raise ArgumentError("a manifest describes one backend; name it with one --backend")
+    targets, errors = {}, []
+    for backend in named or registry.list_backends():
+        target = _targets.probe(backend)
+        try:
+            given = selection.manifest
+            manifest = _manifest.read(given) if given else _manifest.find(backend)
+            target = attrs.evolve(target, manifest=manifest)
+            if named and target.unavailable:
+                errors.append(f"backend {target.name} is unavailable: {target.unavailable}")
+        except _manifest.ManifestError as error:
+            errors.append(str(error))
+            target = attrs.evolve(target, unavailable="its manifest has an error")
+        targets[target.name] = target
+    return targets, errors
+
+
+def _not_run(op: str, target: Target) -> Cell:
+    context = f"{target.device_type}(0)"
+    return Cell(Report(op, target.name, context, "not run", (), reason=target.unavailable), ())
+
+
+def _why_nothing(selection: Selection, cells: list[Cell]) -> str:
+    if not cells:
+        return "the selection is empty; check --op, --check and --shard"
+    if selection.options.case is not None:
+        return f"no selected op and check has a case {selection.options.case!r}"
+    reasons = [cell.report.reason for cell in cells]
+    return reasons[0] if all(reasons) else "no selected check applies to the selected ops"

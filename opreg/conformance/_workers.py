@@ -1,0 +1,266 @@
+"""Running checks in other processes, so that a crash or a hang costs only its own case."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import itertools
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import tempfile
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from opreg.conformance import _engine, _targets
+from opreg.conformance._results import (
+    BACKEND_CHECKS,
+    BACKEND_ITSELF,
+    CHECKS,
+    CheckResult,
+    Failure,
+    Options,
+    Report,
+)
+from opreg.core import kernels, registry
+from opreg.core.context import Context
+from opreg.core.dtypes import DTYPES
+
+# Each loss restarts a worker, and a hang also costs the timeout, so an op gets only so many.
+_LOSSES_ALLOWED = 6
+_COST_OF_A_HANG = 3
+_SECONDS_TO_START = 120.0
+_SETUP = "setup"
+
+
+@attrs.frozen
+class Task:
+    """One op, or `BACKEND_ITSELF`, on one backend."""
+
+    op: str
+    backend: str
+    options: Options
+    host_fallback: bool = False
+    losses: tuple[Failure, ...] = ()
+    """The cases that took a worker down."""
+    patience: int = _LOSSES_ALLOWED
+
+    @property
+    def context(self) -> Context:
+        return Context(registry.find_backend("backend", self.backend).device_type, 0)
+
+    @property
+    def checks(self) -> list[str]:
+        known = BACKEND_CHECKS if self.op == BACKEND_ITSELF else CHECKS
+        return [check for check in known if self.options.wants(check)]
+
+
+def run_all(tasks: Iterable[Task], jobs: int, timeout: float) -> Iterator[tuple[Task, Report]]:
+    """Yield each task's report as it arrives. `timeout` is for one check of one case."""
+    waiting = deque(tasks)
+    with tempfile.TemporaryDirectory(prefix="opreg-") as folder, contextlib.ExitStack() as stack:
+        count = min(jobs, len(waiting))
+        workers = [_Worker(Path(folder, str(number)), timeout) for number in range(count)]
+        for worker in workers:
+            stack.callback(worker.stop)
+        while True:
+            for worker in workers:
+                if waiting and worker.task is None:
+                    worker.assign(waiting.popleft())
+            busy = [(worker, worker.task) for worker in workers if worker.task is not None]
+            if not busy:
+                return
+            multiprocessing.connection.wait([worker.pipe for worker, _ in busy], timeout=0.2)
+            for worker, task in busy:
+                outcome = worker.poll()
+                if isinstance(outcome, Report):
+                    yield task, _with_losses(outcome, task)
+                elif outcome is not None:
+                    task = _after_loss(task, outcome)
+                    if task.patience > 0:
+                        waiting.appendleft(task)
+                    else:
+                        yield task, _abandoned(task)
+
+
+@attrs.frozen
+class _Loss:
+    check: str
+    case: str
+    cause: str
+    detail: str
+    cost: int
+
+
+def _after_loss(task: Task, loss: _Loss) -> Task:
+    # Skipping the case cannot help if it was skipped already, or if no case had begun.
+    hopeless = loss.case == _SETUP or loss.case in task.options.skip
+    patience = 0 if hopeless else task.patience - loss.cost
+    # The last loss stands for all that never ran, so no manifest entry for one dtype covers it.
+    dtypes = [d.name for d in DTYPES if patience > 0 and d.name in loss.case.split("/")]
+    failure = Failure(
+        op=task.op,
+        backend=task.backend,
+        check=loss.check or task.checks[0],
+        case=loss.case,
+        cause=loss.cause,
+        detail=loss.detail,
+        dtype=next(iter(dtypes), None),
+        seed=task.options.seed,
+    )
+    options = attrs.evolve(task.options, skip=task.options.skip | {loss.case})
+    return attrs.evolve(task, options=options, losses=(*task.losses, failure), patience=patience)
+
+
+def _with_losses(report: Report, task: Task) -> Report:
+    results = {result.check: result for result in report.results}
+    for failure in reversed(task.losses):
+        old = results.get(failure.check, CheckResult(failure.check, 0))
+        results[old.check] = CheckResult(old.check, old.cases + 1, (failure, *old.failures))
+    return attrs.evolve(report, results=tuple(results.values()))
+
+
+def _abandoned(task: Task) -> Report:
+    backend = registry.find_backend("backend", task.backend)
+    native = task.op == BACKEND_ITSELF or _targets.is_native(registry.get_op(task.op), backend)
+    report = Report(
+        op=task.op,
+        backend=task.backend,
+        context=str(task.context),
+        how="native" if native else "decomposed",
+        results=tuple(CheckResult(check, 0) for check in task.checks),
+        seed=task.options.seed,
+        reason=f"its other cases were left out after {len(task.losses)} crashed or hung",
+    )
+    return _with_losses(report, task)
+
+
+class _Worker:
+    """The parent's handle on one process, which is replaced whenever it is lost."""
+
+    pipe: Any
+
+    def __init__(self, stack_file: Path, timeout: float) -> None:
+        self.task: Task | None = None
+        self._stack_file = stack_file
+        self._timeout = timeout
+        self._process: Any = None
+        # Spawned, because device runtimes do not survive a fork.
+        self._spawn = multiprocessing.get_context("spawn")
+        # Where the process is. Shared memory outlives a crash, and costs less than a message.
+        self._place = self._spawn.RawArray("c", 4096)
+        self._seen, self._seen_at = b"", 0.0
+
+    def assign(self, task: Task) -> None:
+        self._place.value = b""
+        if self._process is None:
+            self.pipe, theirs = self._spawn.Pipe()
+            process = self._spawn.Process(
+                target=_serve, args=(theirs, self._place, self._stack_file)
+            )
+            process.start()
+            self._process = process
+            theirs.close()
+        self.task, self._seen, self._seen_at = task, b"", time.monotonic()
+        with contextlib.suppress(OSError):  # If it has died, poll() says so.
+            self.pipe.send(task)
+
+    def poll(self) -> Report | _Loss | None:
+        """Return the end of the task, or None if it is still under way."""
+        alive = self._process.is_alive()
+        if self.pipe.poll():
+            try:
+                reply = self.pipe.recv()
+            except (EOFError, OSError):
+                alive = False
+            else:
+                if isinstance(reply, Report):
+                    self.task = None
+                    return reply
+                return self._lose(f"raised {reply.strip().splitlines()[-1]}", reply)
+        if not alive:
+            self._process.join(5)
+            return self._lose(f"crashed: the process {_ending(self._process.exitcode)}")
+        if self._place.value != self._seen:
+            self._seen, self._seen_at = self._place.value, time.monotonic()
+        limit = self._timeout if self._seen else max(self._timeout, _SECONDS_TO_START)
+        if time.monotonic() - self._seen_at <= limit:
+            return None
+        self._process.terminate()
+        self._process.join(2)
+        cause = f"hung: no result after {limit:g} s (if it is only slow, raise --timeout)"
+        return self._lose(cause, cost=_COST_OF_A_HANG)
+
+    def _lose(self, cause: str, detail: str = "", cost: int = 1) -> _Loss:
+        self.stop()
+        if not detail and self._stack_file.exists():
+            lines = self._stack_file.read_text(encoding="utf-8", errors="replace").splitlines()
+            detail = "\n".join([line for line in lines if line][:8])
+        _, check, case = (self._place.value.decode() or f"0  {_SETUP}").split(" ", 2)
+        return _Loss(check, case, cause, detail.strip(), cost)
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self.pipe.close()
+            # An idle process leaves by itself, and so runs its exit handlers.
+            self._process.join(5 if self.task is None else 0)
+            self._process.kill()
+            self._process.join()
+        self._process = self.task = None
+
+
+def _ending(code: int | None) -> str:
+    if code is None:
+        return "stopped answering"
+    with contextlib.suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with status {code}"
+
+
+def _serve(pipe: Any, place: Any, stack_file: Path) -> None:
+    """The worker process: run tasks until the pipe closes."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C for all.
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    serial = itertools.count()
+
+    def before_case(check: str, case: str) -> None:
+        place.value = f"{next(serial)} {check} {case}".encode()
+
+    with stack_file.open("w") as stacks:
+        faulthandler.enable(stacks, all_threads=False)
+        if hasattr(faulthandler, "register"):
+            faulthandler.register(signal.SIGTERM, stacks, all_threads=False, chain=True)
+        registry.list_ops()
+        while True:
+            try:
+                task = pipe.recv()
+            except EOFError:
+                return
+            before_case("", _SETUP)
+            try:
+                pipe.send(_perform(task, before_case))
+            except BaseException:  # A kernel may even call sys.exit().
+                pipe.send(traceback.format_exc(limit=-4))
+
+
+def _follow_parent() -> None:
+    """Never leave a hung kernel running after the parent has been killed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _perform(task: Task, before_case: Callable[[str, str], None]) -> Report:
+    if task.op == BACKEND_ITSELF:
+        return _engine.run_backend(task.context, task.options, before_case)
+    with kernels.host_fallback() if task.host_fallback else contextlib.nullcontext():
+        return _engine.run_op(registry.get_op(task.op), task.context, task.options, before_case)
