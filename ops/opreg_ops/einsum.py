@@ -210,7 +210,7 @@ def einsum(subscripts: str, /, *operands: Operand) -> NDArray:
     Labels are the letters a-z and A-Z, and `...` stands for axes that broadcast. A label that is
     repeated within a term takes a diagonal. Without `->`, the output has the labels that occur
     once, in alphabetical order, capitals first. Operands are multiplied in pairs, in an order that
-    keeps the intermediates small. The limits are 64 operands, 64 different axes and 4096 characters.
+    keeps intermediates small. The limits are 64 operands, 64 different axes and 4096 characters.
     """
     if not isinstance(subscripts, str) or not operands:
         raise ArgumentError(
