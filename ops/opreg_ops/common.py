@@ -57,3 +57,8 @@ def widened(x: NDArray) -> NDArray:
 
 def scalar_like(value: complex, x: NDArray) -> NDArray:
     return constant(value, x.dtype, x.context)
+
+
+def at_axis(axis: int, ndim: int, entry: Any) -> tuple[Any, ...]:
+    """Return the key that applies `entry` to one axis."""
+    return (*[slice(None)] * rules.normalize_axis(axis, ndim), entry)

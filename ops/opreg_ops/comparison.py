@@ -86,3 +86,8 @@ def where(condition: Operand, x1: Operand, x2: Operand, /) -> Any:
 @where.gradient
 def _(grad: NDArray, condition: NDArray) -> Any:
     return None, lambda: where(condition, grad, 0), lambda: where(condition, 0, grad)
+
+
+def reversed_order(x: NDArray) -> NDArray:
+    """Map values one to one so that the largest becomes the smallest. Twice gives `x` again."""
+    return -x if rules.kind(x.dtype) == "f" else ~x

@@ -6,7 +6,7 @@ from typing import Any
 
 from opreg import NDArray, composite, example, primitive, rules
 from opreg.errors import ShapeError
-from opreg_ops import comparison
+from opreg_ops import comparison, complex_parts
 from opreg_ops import shapes as arrange
 from opreg_ops.common import (
     INT64,
@@ -98,6 +98,11 @@ def over_axes(
     return arrange.reshape(reduce(arrange.reshape(x, shape=block)), shape=shape)
 
 
+def count_of(shape: Shape, axis: Axes) -> int:
+    """Count the elements that go into each result of a reduction."""
+    return math.prod(shape[i] for i in rules.normalize_axes(axis, len(shape)))
+
+
 def with_kept_axes(reduced: NDArray, shape: Shape, axis: Axes) -> NDArray:
     """Reshape a reduction's result so that it broadcasts against its input of `shape`."""
     kept = rules.reduction(shape, axis=axis, keepdims=True)
@@ -132,8 +137,22 @@ def _(grad: NDArray, shapes: Sequence[Shape], *, axis: Axes) -> Any:
 @composite("mean", shape=rules.reduction, dtype=rules.to_inexact, examples=REDUCTIONS)
 def mean(x: NDArray, /, *, axis: Axes = None, keepdims: bool = False) -> NDArray:
     """Average over axes. Integers give float32."""
-    count = math.prod(x.shape[i] for i in rules.normalize_axes(axis, x.ndim))
-    return (sum(widened(x), axis=axis, keepdims=keepdims) / count).astype(x.dtype, copy=False)
+    total = sum(widened(x), axis=axis, keepdims=keepdims)
+    return _shared_by(total, count_of(x.shape, axis)).astype(x.dtype, copy=False)
+
+
+@mean.gradient
+def _(grad: NDArray, shapes: Sequence[Shape], *, axis: Axes) -> Any:
+    share = _shared_by(widened(grad), count_of(shapes[0], axis)).astype(grad.dtype, copy=False)
+    return arrange.broadcast_to(with_kept_axes(share, shapes[0], axis), shape=shapes[0])
+
+
+def _shared_by(total: NDArray, count: int) -> NDArray:
+    if total.dtype.kind != "c":
+        return total / count
+    # A complex division would spread one part's infinity or NaN to the other.
+    real, imag = complex_parts.real(total), complex_parts.imag(total)
+    return complex_parts.complex(real / count, imag / count)
 
 
 @composite("max", shape=nonempty_reduction, dtype=rules.real, examples=REDUCTIONS)

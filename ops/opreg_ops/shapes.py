@@ -20,6 +20,12 @@ def checked_shape(shape: Sequence[int]) -> Shape:
     return shape
 
 
+def same_along(x: Shape, *, axis: int) -> Shape:
+    """Shape rule: the output is like the input, which must have `axis`."""
+    rules.normalize_axis(axis, len(x))
+    return x
+
+
 def _reshape_shape(x: Shape, *, shape: Shape) -> Shape:
     if math.prod(checked_shape(shape)) != math.prod(x):
         raise ShapeError(f"shapes {x} and {shape} hold different numbers of elements")

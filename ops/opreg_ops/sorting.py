@@ -15,7 +15,8 @@ def _rows(x: Shape) -> Shape:
     return x
 
 
-def _order_dtype(x: DType) -> DType:
+def order_dtype(x: DType) -> DType:
+    """Dtype rule: values that can be ordered give positions."""
     rules.real(x)
     return INT64
 
@@ -23,7 +24,7 @@ def _order_dtype(x: DType) -> DType:
 @primitive(
     "argsort_rows",
     shape=_rows,
-    dtype=_order_dtype,
+    dtype=order_dtype,
     examples=[example((3, 7)), example(numpy.array([[2.0, 0.0, 2.0, -0.0, 1.0, 0.0]]))],
     differentiable=False,
     exact=True,
