@@ -41,7 +41,9 @@ def _stacked(obj: Any, dtype: Any, device: Context | None) -> NDArray:
     def item(x: Any) -> Any:
         if isinstance(x, NDArray):
             return asarray(x, dtype, device=device)
-        return x if dtype is None and type(x) in _PYTHON_NUMBERS else asarray(x, dtype, device=context)
+        return (
+            x if dtype is None and type(x) in _PYTHON_NUMBERS else asarray(x, dtype, device=context)
+        )
 
     return manipulation.stack(*map(item, obj))
 
@@ -190,7 +192,9 @@ def arange(
         steps = numpy.arange(count, dtype=numpy.float64)
         return host.from_host(float(first) + steps * float(stride), target, device)
     limits = numpy.iinfo(target)
-    if count and not all(limits.min <= n <= limits.max for n in (first, first + (count - 1) * stride)):
+    if count and not all(
+        limits.min <= n <= limits.max for n in (first, first + (count - 1) * stride)
+    ):
         raise host.ScalarOverflowError(f"arange: {first} to {last} does not fit {target}")
     # Arithmetic modulo 2**64 is exact for every integer dtype.
     values = numpy.arange(count, dtype=numpy.uint64) * (stride % 2**64) + first % 2**64

@@ -42,7 +42,10 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
     """Return the dtype that arrays, dtypes and Python numbers promote to."""
     numbers = [item for item in arrays_and_dtypes if type(item) in (bool, int, float, complex)]
     others = [item for item in arrays_and_dtypes if type(item) not in (bool, int, float, complex)]
-    typed = [as_dtype(item.dtype) if isinstance(item, numpy.generic) else _dtype_of(item) for item in others]
+    typed = [
+        as_dtype(item.dtype) if isinstance(item, numpy.generic) else _dtype_of(item)
+        for item in others
+    ]
     # Widest kind first, so that uint64 and int64 can meet in a float.
     typed.sort(key=core.is_inexact, reverse=True)
     common = core.result_type(*typed) if typed else None

@@ -5,7 +5,7 @@ import numpy
 from opreg.core.array import NDArray
 from opreg.core.dtypes import is_inexact, kind
 from opreg.np._arguments import array_of
-from opreg_ops import arithmetic, comparison, logic, magnitudes, rounding, statistics
+from opreg_ops import arithmetic, comparison, logic, magnitudes, statistics
 from opreg_ops.common import Operand
 
 

@@ -185,7 +185,9 @@ def tile(x: NDArray, repetitions: Sizes, /) -> NDArray:
     return manipulation.tile(x, repetitions=shape_of("tile", repetitions))
 
 
-def repeat(x: NDArray, repeats: int | Sequence[int] | NDArray, /, axis: int | None = None) -> NDArray:
+def repeat(
+    x: NDArray, repeats: int | Sequence[int] | NDArray, /, axis: int | None = None
+) -> NDArray:
     """Repeat each element. With an array of counts, the result's size depends on the data."""
     x, axis = line_or_axis("repeat", x, axis)
     if isinstance(repeats, int | numpy.integer):

@@ -20,7 +20,10 @@ def tensordot(x1: NDArray, x2: NDArray, /, axes: int | Sequence[Sizes] = 2) -> N
         axes = (range(-axes, 0), range(axes))
     if not isinstance(axes, Sequence) or len(axes) != 2:
         raise ArgumentError(f"tensordot: axes is a count or two lists of axes, not {axes!r}")
-    summed1, summed2 = rules.normalize_axes(axes[0], x1.ndim), rules.normalize_axes(axes[1], x2.ndim)
+    summed1, summed2 = (
+        rules.normalize_axes(axes[0], x1.ndim),
+        rules.normalize_axes(axes[1], x2.ndim),
+    )
     sizes = [x1.shape[axis] for axis in summed1]
     if sizes != [x2.shape[axis] for axis in summed2]:
         raise ShapeError(

@@ -21,9 +21,9 @@ UINT64: DType = numpy.dtype("uint64")
 FLOAT32: DType = numpy.dtype("float32")
 
 
-def same(value: Any) -> Any:
+def same(of_input: Any, /) -> Any:
     """Shape or dtype rule: the output is like the input."""
-    return value
+    return of_input
 
 
 @rules.casting(rules.promote)

@@ -62,9 +62,7 @@ def _topk_shape(x: Shape, *, k: int, axis: int) -> list[Shape]:
     dtype=lambda x: [rules.real(x), INT64],
     examples=[example((3, 5), k=2), example((4, 3), k=3, axis=0, largest=False)],
 )
-def topk(
-    x: NDArray, /, *, k: int, axis: int = -1, largest: bool = True
-) -> tuple[NDArray, NDArray]:
+def topk(x: NDArray, /, *, k: int, axis: int = -1, largest: bool = True) -> tuple[NDArray, NDArray]:
     """Return the `k` largest (or smallest) values along an axis, in order, and their indices."""
     indices = argsort(x, axis=axis, descending=largest)[at_axis(axis, x.ndim, slice(k))]
     return indexing.take_along_axis(x, indices, axis=axis), indices
