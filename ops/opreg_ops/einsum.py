@@ -17,7 +17,6 @@ from opreg_ops.common import BOOL, INT64, Operand, Shape, accumulator
 
 MAX_CHARACTERS = 4096
 MAX_OPERANDS = 64
-MAX_LABELS = 64
 
 # A letter, or for an axis under the ellipsis its place from the right: "-1", "-2" and so on.
 _Labels: TypeAlias = tuple[str, ...]
@@ -84,8 +83,6 @@ def _parse(subscripts: str, operands: Sequence[Shape]) -> tuple[list[_Labels], _
         )
     inputs = list(map(_input_labels, terms, operands))
     counts = Counter(itertools.chain(*inputs))
-    if len(counts) > MAX_LABELS:
-        raise ShapeError(f"the limit is {MAX_LABELS} different axes, got {len(counts)}")
     unnamed = _unnamed(sum(not label.isalpha() for label in counts))
     if not arrow:
         return inputs, (*unnamed, *sorted(c for c in counts if c.isalpha() and counts[c] == 1))
@@ -113,7 +110,8 @@ def _sizes(inputs: Sequence[_Labels], operands: Sequence[Shape]) -> dict[str, in
                     f"but size {known} before that"
                 )
             own[label] = size
-            sizes[label] = known if size == 1 else size
+            if size != 1 or label not in sizes:
+                sizes[label] = size
     return sizes
 
 
@@ -210,7 +208,8 @@ def einsum(subscripts: str, /, *operands: Operand) -> NDArray:
     Labels are the letters a-z and A-Z, and `...` stands for axes that broadcast. A label that is
     repeated within a term takes a diagonal. Without `->`, the output has the labels that occur
     once, in alphabetical order, capitals first. Operands are multiplied in pairs, in an order that
-    keeps intermediates small. The limits are 64 operands, 64 different axes and 4096 characters.
+    keeps intermediates small. The limits are 64 operands and 4096 characters, and like any array an
+    intermediate has at most 32 axes.
     """
     if not isinstance(subscripts, str) or not operands:
         raise ArgumentError(
