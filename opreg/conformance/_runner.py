@@ -31,7 +31,7 @@ class Selection:
 def run(
     selection: Selection, jobs: int, timeout: float, progress: Callable[[Cell, int, int], None]
 ) -> Run:
-    """Check a selection in worker processes. `progress` gets each cell, its number and the total."""
+    """Check a selection in worker processes. `progress` gets a cell, its number and the total."""
     start, options = time.perf_counter(), selection.options
     ops = _select_ops(selection)
     targets, errors = _select_targets(selection)

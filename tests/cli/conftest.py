@@ -1,0 +1,56 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+class Sandbox:
+    """A folder to run commands in, with a site directory into which plugins are installed."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.site = folder / "site"
+        self.site.mkdir()
+        self.paths = [str(self.site), *filter(None, [os.environ.get("PYTHONPATH")])]
+
+    def add_entry_point(self, name, module):
+        record = self.site / f"{name}-0.dist-info"
+        record.mkdir()
+        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 0\n")
+        (record / "entry_points.txt").write_text(f"[opreg]\n{name} = {module}\n")
+
+    def add_plugin(self, name, source, manifest=None):
+        package = self.site / name
+        package.mkdir()
+        (package / "__init__.py").write_text(source, encoding="utf-8")
+        if manifest is not None:
+            (package / "conformance.toml").write_text(manifest, encoding="utf-8")
+        self.add_entry_point(name, name)
+
+    def run(self, *command, **variables):
+        return subprocess.run(
+            command,
+            cwd=self.folder,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(self.paths)} | variables,
+            capture_output=True,
+            text=True,
+            timeout=900,
+            check=False,
+        )
+
+    def python(self, *arguments, **variables):
+        return self.run(sys.executable, *arguments, **variables)
+
+    def opreg(self, *arguments):
+        return self.python("-m", "opreg", *arguments)
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    return Sandbox(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_sandbox(tmp_path_factory):
+    return Sandbox(tmp_path_factory.mktemp("sandbox"))
