@@ -71,7 +71,9 @@ def test_square_matrices(seed):
         assert_same(*pair, [x], rng)
     assert_same(*both("solve"), [x, draw((*batch, size, columns))], rng)
     x, upper = positive_definite(x), bool(rng.integers(2))
-    assert_same(*both("cholesky", upper=upper), [x], rng)
+    ours, theirs = both("cholesky", upper=upper)
+    # PyTorch lets a head's imaginary diagonal into the gradient, though the factor's is always 0.
+    assert_same(ours, lambda a: theirs((a + a.mH) / 2 if a.is_complex() else a), [x], rng)
     assert_same(*both("eigvalsh"), [x], rng)
     assert_same(
         partial(solve_triangular, upper=upper),

@@ -8,7 +8,7 @@ import numpy
 
 from opreg import NDArray, composite, example, primitive, rules
 from opreg.errors import ArgumentError, DTypeError, ShapeError
-from opreg_ops import complex_parts, creation, shapes
+from opreg_ops import complex_parts, creation, manipulation, shapes
 from opreg_ops.common import Axes, DType, Operand, Shape
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"]
@@ -249,9 +249,8 @@ def irfftn(
 
 def _shifted(x: NDArray, axes: Axes, inverse: bool) -> NDArray:
     for axis in rules.normalize_axes(axes, x.ndim):
-        cut = (x.shape[axis] + (not inverse)) // 2
-        before = (slice(None),) * axis
-        x = shapes.concat(x[(*before, slice(cut, None))], x[(*before, slice(cut))], axis=axis)
+        half = x.shape[axis] // 2
+        x = manipulation.roll(x, shift=-half if inverse else half, axis=axis)
     return x
 
 

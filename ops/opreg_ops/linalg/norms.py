@@ -7,7 +7,7 @@ import numpy
 
 from opreg import NDArray, composite, example, rules
 from opreg.errors import ArgumentError
-from opreg_ops import arithmetic, comparison, exponential, reductions
+from opreg_ops import arithmetic, comparison, exponential, reductions, statistics
 from opreg_ops.common import Axes, DType, Shape, real_dtype
 from opreg_ops.linalg import domains, matrices, spectral
 from opreg_ops.linalg.matrices import rounded, working
@@ -17,9 +17,7 @@ def _extreme(sizes: NDArray, largest: bool, axis: Axes, keepdims: bool = False) 
     """Take the largest or smallest of magnitudes. Of none, these are 0 and infinity."""
     if not sizes.size:
         return reductions.sum(sizes, axis=axis, keepdims=keepdims) + (0 if largest else math.inf)
-    if largest:
-        return reductions.max(sizes, axis=axis, keepdims=keepdims)
-    return -reductions.max(-sizes, axis=axis, keepdims=keepdims)
+    return (reductions.max if largest else statistics.min)(sizes, axis=axis, keepdims=keepdims)
 
 
 def _p_norm_shape(x: Shape, *, p: float, axis: Axes, keepdims: bool) -> Shape:

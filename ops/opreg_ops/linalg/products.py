@@ -5,7 +5,7 @@ from typing import Any
 from opreg import NDArray, composite, example, rules
 from opreg.errors import ShapeError
 from opreg.extend import Layout, constant
-from opreg_ops import comparison, reductions, shapes
+from opreg_ops import comparison, manipulation, reductions, shapes
 from opreg_ops.common import BOOL, Shape, numeric, same, widened
 from opreg_ops.linalg import domains, matrices, solving
 from opreg_ops.linalg.matrices import matrix_shape
@@ -77,11 +77,9 @@ def _cross_shape(x1: Shape, x2: Shape, *, axis: int) -> Shape:
 def cross(x1: NDArray, x2: NDArray, /, *, axis: int = -1) -> NDArray:
     """Take the cross product of the 3-vectors along `axis`, broadcasting the other axes."""
     place = _from_the_end(axis, x1.shape, x2.shape)
-    after = (slice(None),) * (-1 - place)
 
     def rolled(x: NDArray, by: int) -> NDArray:
-        head, tail = (x[(..., part, *after)] for part in (slice(by), slice(by, None)))
-        return widened(shapes.concat(tail, head, axis=place))
+        return manipulation.roll(widened(x), shift=-by, axis=place)
 
     product = rolled(x1, 1) * rolled(x2, 2) - rolled(x1, 2) * rolled(x2, 1)
     return product.astype(x1.dtype, copy=False)

@@ -8,7 +8,7 @@ import numpy
 from opreg import NDArray, composite, example, primitive, rules
 from opreg.errors import DTypeError, ShapeError
 from opreg.extend import require
-from opreg_ops import comparison, shapes
+from opreg_ops import comparison, manipulation, shapes
 from opreg_ops.common import BOOL, DType, Operand, Shape
 from opreg_ops.linalg import domains, matrices
 from opreg_ops.linalg.matrices import adjoint, rounded, square_shape, working
@@ -131,10 +131,9 @@ def solve_triangular(
     a: NDArray, b: NDArray, /, *, upper: bool = False, unit_diagonal: bool = False
 ) -> NDArray:
     """Solve `a @ x = b`, reading one triangle of `a`. A zero on the diagonal raises LinAlgError."""
-    place = matrices.diagonal_numbers(a)
-    a = comparison.where(place >= 0 if upper else place <= 0, a, 0)
+    a = manipulation.triu(a) if upper else manipulation.tril(a)
     if unit_diagonal:
-        a = comparison.where(place == 0, 1, a)
+        a = comparison.where(matrices.diagonal_numbers(a) == 0, 1, a)
     columns = b[:, None] if b.ndim == 1 else b
     if upper:
         x = _checked_solution(a, columns)
