@@ -5,7 +5,7 @@ from typing import Any
 import numpy
 
 from opreg import NDArray, composite, example, primitive, rules
-from opreg_ops import comparison, complex_parts, exponential
+from opreg_ops import comparison, complex_parts, exponential, magnitudes
 from opreg_ops.common import DType, Operand, numeric, real_dtype, real_numeric, same, scalar_like
 
 _ONE = [example((3, 4))]
@@ -133,11 +133,7 @@ def abs(x: Operand, /) -> NDArray:
     """Take the absolute value, or a complex number's magnitude."""
     if x.dtype.kind != "c":
         return comparison.where(x <= 0, 0 - x, x)
-    real, imag = abs(complex_parts.real(x)), abs(complex_parts.imag(x))
-    large, small = maximum(real, imag), minimum(real, imag)
-    ratio = small / comparison.where(large == 0, 1, large)
-    infinite = (real == numpy.inf) | (imag == numpy.inf)
-    return comparison.where(infinite, numpy.inf, large * exponential.sqrt(1 + ratio * ratio))
+    return magnitudes.hypot(complex_parts.real(x), complex_parts.imag(x))
 
 
 @abs.gradient

@@ -78,3 +78,13 @@ def _(grad: NDArray) -> Any:
 def conjugated(x: NDArray) -> NDArray:
     """`conj`, free for real arrays: gradient rules call it on every backward pass."""
     return conj(x) if x.dtype.kind == "c" else x
+
+
+def swapped(z: NDArray) -> NDArray:
+    """Exchange the parts. An odd circular function is its hyperbolic twin between two swaps."""
+    return complex(imag(z), real(z))
+
+
+def times_i(z: NDArray) -> NDArray:
+    """Multiply by i, without the NaN that a product would make of an infinite part."""
+    return complex(-imag(z), real(z))

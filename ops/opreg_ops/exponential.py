@@ -10,7 +10,7 @@ from opreg_ops import complex_parts
 from opreg_ops.common import Operand, same
 
 _ANY = [example((3, 4))]
-_POSITIVE = [example(numpy.array([[0.3, 1.0, 2.5], [7.0, 0.6, 1.7]]))]
+POSITIVE = [example(numpy.array([[0.3, 1.0, 2.5], [7.0, 0.6, 1.7]]))]
 
 
 @primitive("exp", shape=same, dtype=rules.to_inexact, examples=_ANY)
@@ -35,7 +35,7 @@ def _(grad: NDArray, x: NDArray) -> Any:
     return grad * complex_parts.conjugated(exp(x))
 
 
-@primitive("log", shape=same, dtype=rules.to_inexact, examples=_POSITIVE)
+@primitive("log", shape=same, dtype=rules.to_inexact, examples=POSITIVE)
 def log(x: Operand, /) -> Any:
     """Take the natural logarithm."""
     return numpy.log(x)
@@ -46,7 +46,7 @@ def _(grad: NDArray, x: NDArray) -> Any:
     return grad / complex_parts.conjugated(x)
 
 
-@primitive("log1p", shape=same, dtype=rules.to_inexact, examples=_POSITIVE)
+@primitive("log1p", shape=same, dtype=rules.to_inexact, examples=POSITIVE)
 def log1p(x: Operand, /) -> Any:
     """Compute `log(1 + x)`, accurately near zero."""
     return numpy.log1p(x)
@@ -57,7 +57,7 @@ def _(grad: NDArray, x: NDArray) -> Any:
     return grad / complex_parts.conjugated(x + 1)
 
 
-@primitive("sqrt", shape=same, dtype=rules.to_inexact, examples=_POSITIVE)
+@primitive("sqrt", shape=same, dtype=rules.to_inexact, examples=POSITIVE)
 def sqrt(x: Operand, /) -> Any:
     """Take the principal square root."""
     return numpy.sqrt(x)

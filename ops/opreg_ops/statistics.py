@@ -8,7 +8,7 @@ import numpy
 
 from opreg import NDArray, composite, example, rules
 from opreg.extend import constant
-from opreg_ops import comparison, complex_parts, creation, exponential, logic, reductions, shapes
+from opreg_ops import comparison, complex_parts, creation, exponential, logarithms, reductions, shapes
 from opreg_ops.common import BOOL, Axes, Shape, at_axis, real_dtype, scalar_like, widened
 from opreg_ops.reductions import REDUCTIONS, nonempty_reduction, total_dtype
 from opreg_ops.sorting import order_dtype
@@ -76,7 +76,7 @@ def std(
 def _exponentials(x: NDArray, axis: Axes) -> tuple[NDArray, NDArray]:
     """Return `exp(x - peak)` and the peak, which may be infinite."""
     peak = reductions.max(x.detach(), axis=axis, keepdims=True)
-    return exponential.exp(comparison.where(logic.isinf(peak) & (x == peak), 0, x - peak)), peak
+    return logarithms.exp_below(x, peak), peak
 
 
 @composite("logsumexp", shape=rules.reduction, dtype=rules.to_floating, examples=REDUCTIONS)

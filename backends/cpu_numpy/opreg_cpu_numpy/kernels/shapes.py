@@ -72,3 +72,8 @@ def _concat(*arrays: Array, axis: int) -> Array:
 @kernel("count_from")
 def _count_from(start: Array, *, size: int) -> Any:
     return numpy.arange(size, dtype=start.dtype) + start
+
+
+@kernel("stack", ALL)
+def _stack(*arrays: Array, axis: int) -> Array:
+    return numpy.stack(arrays, axis)
