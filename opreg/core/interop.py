@@ -1,4 +1,4 @@
-"""Showing arrays to people, NumPy and pickle."""
+"""Showing arrays to people, NumPy, other libraries and pickle."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ from numpy.typing import NDArray as HostArray
 from opreg.core import autograd, host, state, trace
 from opreg.core.array import NDArray
 from opreg.core.context import Context
+from opreg.core.dlpack import dlpack_device, to_dlpack
 from opreg.core.errors import ArgumentError, ContextError
 from opreg.core.registry import backend_of
+
+__all__ = ["describe", "dlpack_device", "reduce", "restore", "to_dlpack", "to_numpy"]
 
 _PICKLE_VERSION = 1
 

@@ -3,6 +3,7 @@
 from math import e, inf, nan, pi
 
 from opreg.core.array import NDArray as _NDArray
+from opreg.core.dlpack import from_dlpack
 from opreg.core.dtypes import as_dtype as _as_dtype
 from opreg.np._creation import (
     arange,
@@ -122,6 +123,9 @@ from opreg_ops.comparison import equal, greater, greater_equal, less, less_equal
 from opreg_ops.complex_parts import conj, imag, real
 from opreg_ops.einsum import einsum
 from opreg_ops.exponential import erf, exp, expm1, log, log1p, sqrt
+from opreg_ops.hyperbolic import cosh, sinh, tan
+from opreg_ops.inverse_trigonometric import acos, acosh, asin, asinh, atan, atanh
+from opreg_ops.logarithms import log2, log10, logaddexp
 from opreg_ops.logic import (
     isfinite,
     isinf,
@@ -161,7 +165,13 @@ complex128 = _as_dtype("complex128")
 absolute = abs
 amax = max
 amin = min
+arccos = acos
+arccosh = acosh
+arcsin = asin
+arcsinh = asinh
+arctan = atan
 arctan2 = atan2
+arctanh = atanh
 concatenate = concat
 conjugate = conj
 mod = remainder
@@ -179,6 +189,8 @@ __all__ = [
     "__array_namespace_info__",
     "abs",
     "absolute",
+    "acos",
+    "acosh",
     "add",
     "all",
     "allclose",
@@ -186,7 +198,13 @@ __all__ = [
     "amin",
     "any",
     "arange",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
     "arctan2",
+    "arctanh",
     "argmax",
     "argmin",
     "argsort",
@@ -194,8 +212,12 @@ __all__ = [
     "array_equal",
     "array_split",
     "asarray",
+    "asin",
+    "asinh",
     "astype",
+    "atan",
     "atan2",
+    "atanh",
     "bfloat16",
     "bitwise_and",
     "bitwise_invert",
@@ -219,6 +241,7 @@ __all__ = [
     "copy",
     "copysign",
     "cos",
+    "cosh",
     "count_nonzero",
     "cumprod",
     "cumsum",
@@ -246,6 +269,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "greater",
@@ -271,6 +295,9 @@ __all__ = [
     "linspace",
     "log",
     "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -319,6 +346,7 @@ __all__ = [
     "sign",
     "signbit",
     "sin",
+    "sinh",
     "sort",
     "split",
     "sqrt",
@@ -331,6 +359,7 @@ __all__ = [
     "swapaxes",
     "take",
     "take_along_axis",
+    "tan",
     "tanh",
     "tensordot",
     "tile",

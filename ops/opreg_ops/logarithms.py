@@ -16,7 +16,9 @@ def _in_base(base: int, x: NDArray) -> NDArray:
         return complex_parts.complex(real / scale, imag / scale)
     # The base's own powers give whole numbers, which a division alone can miss.
     whole = rounding.floor(natural / scale + 0.5)
-    return comparison.where(arithmetic.pow(base, whole) == x, whole, natural / scale).astype(x.dtype)
+    return comparison.where(arithmetic.pow(base, whole) == x, whole, natural / scale).astype(
+        x.dtype
+    )
 
 
 @composite("log2", shape=same, dtype=rules.to_inexact, examples=POSITIVE)

@@ -8,7 +8,15 @@ import numpy
 
 from opreg import NDArray, composite, example, rules
 from opreg.extend import constant
-from opreg_ops import comparison, complex_parts, creation, exponential, logarithms, reductions, shapes
+from opreg_ops import (
+    comparison,
+    complex_parts,
+    creation,
+    exponential,
+    logarithms,
+    reductions,
+    shapes,
+)
 from opreg_ops.common import BOOL, Axes, Shape, at_axis, real_dtype, scalar_like, widened
 from opreg_ops.reductions import REDUCTIONS, nonempty_reduction, total_dtype
 from opreg_ops.sorting import order_dtype

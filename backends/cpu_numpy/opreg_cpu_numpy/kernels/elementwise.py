@@ -5,12 +5,34 @@ from typing import Any
 import numpy
 
 from opreg.backend import Call
-from opreg_cpu_numpy.table import BOOLS, COMPLEX, FLOATS, INTEGERS, Array, Kernel, kernel, specialized
+from opreg_cpu_numpy.table import (
+    BOOLS,
+    COMPLEX,
+    FLOATS,
+    INTEGERS,
+    Array,
+    Kernel,
+    kernel,
+    specialized,
+)
 
 for _name in (
     *("add", "subtract", "multiply", "divide", "negative", "abs", "maximum", "minimum", "conj"),
     *("exp", "log", "log2", "log10", "logaddexp", "sqrt", "square", "hypot"),
-    *("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh"),
+    *(
+        "sin",
+        "cos",
+        "tan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asin",
+        "acos",
+        "atan",
+        "asinh",
+        "acosh",
+        "atanh",
+    ),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "where"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"),
     *("logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf", "isfinite"),

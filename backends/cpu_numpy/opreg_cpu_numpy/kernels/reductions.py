@@ -1,8 +1,6 @@
 """Reductions, running totals and products of matrices."""
 
-import math
 from functools import partial
-from typing import Any
 
 import numpy
 
@@ -11,7 +9,6 @@ from opreg_cpu_numpy.table import (
     COMPLEX,
     INTEGERS,
     WIDE_FLOATS,
-    Array,
     Kernel,
     kernel,
     specialized,

@@ -1,0 +1,173 @@
+"""Exchanging arrays with other libraries through DLPack.
+
+The tape, cached constants and other arrays share buffers on the promise that none ever changes. A
+consumer can ignore DLPack's read-only flag, so both directions copy unless told not to.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy
+
+from opreg.core import dispatch, host, registry, trace
+from opreg.core.array import NDArray, wrap
+from opreg.core.backend import Buffer
+from opreg.core.context import Context, as_context, cpu, spec_of
+from opreg.core.dtypes import BFLOAT16, BOOL, as_dtype
+from opreg.core.errors import ArgumentError, DeviceError
+from opreg.core.state import Scope, current
+
+_HOST = (1, 0)
+_UNSIGNED, _BFLOAT = 1, 4  # DLPack's type codes.
+
+
+class ExchangeError(DeviceError, BufferError, ValueError):
+    """An array cannot be exchanged in the way that was asked."""
+
+
+class _Tensor(ctypes.Structure):
+    """The start of a DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+class _VersionedTensor(ctypes.Structure):
+    """The start of a DLManagedTensorVersioned."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+def _tensor_in(capsule: object) -> Any:
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    name = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    address = pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    if name == b"dltensor_versioned":
+        return _VersionedTensor.from_address(address).tensor
+    if name == b"dltensor":
+        return _Tensor.from_address(address)
+    raise ExchangeError(
+        f"from_dlpack: the source gave a capsule named {name!r}, not a fresh tensor"
+    )
+
+
+class _WithoutBfloat:
+    """Shows a bfloat16 source as uint16, because NumPy's DLPack does not know that dtype."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.relabelled = False
+
+    def __dlpack__(self, **options: Any) -> object:
+        capsule = self._source.__dlpack__(**options)
+        tensor = _tensor_in(capsule)
+        if (tensor.code, tensor.bits) == (_BFLOAT, 16):
+            tensor.code, self.relabelled = _UNSIGNED, True
+        return capsule
+
+
+def _own_copy(array: NDArray) -> Buffer:
+    """Copy on the device. Any op that only moves elements is free to return its input."""
+    with Scope(recording=False):
+        return dispatch.call("where", host.constant(True, BOOL, array.context), array, array)._buf
+
+
+def _exporter(array: NDArray) -> Any:
+    if array._buf.__class__ is trace.Value or current().trace is not None:
+        trace.refuse_read()
+    return registry.backend_of(array.context).exportable(array._buf)
+
+
+def dlpack_device(array: NDArray) -> tuple[int, int]:
+    """Name the device that `to_dlpack` exports on: the host, unless the backend can export."""
+    exporter = _exporter(array)
+    device_type, device_id = _HOST if exporter is None else exporter.__dlpack_device__()
+    return int(device_type), device_id
+
+
+def to_dlpack(
+    array: NDArray,
+    *,
+    stream: Any = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> Any:
+    """Return a capsule of a copy, or with `copy=False` of the array's memory, to be only read."""
+    own, backend = dlpack_device(array), registry.backend_of(array.context)
+    wanted = own if dl_device is None else tuple(dl_device)
+    if wanted not in (own, _HOST):
+        raise ExchangeError(f"__dlpack__: an array on {array.context} cannot go to device {wanted}")
+    if wanted != own or _exporter(array) is None:
+        if copy is False:
+            raise ExchangeError(f"__dlpack__: leaving {array.context} needs a copy, but copy=False")
+        exporter = array.asnumpy()
+    else:
+        buffer = _own_copy(array)
+        if copy is False:
+            # The array moves out of memory that others share, so a stray write cannot reach them.
+            array._buf = buffer
+        exporter = backend.exportable(buffer)
+    if not isinstance(exporter, numpy.ndarray):
+        array.wait_to_read()
+        return exporter.__dlpack__(stream=stream, max_version=max_version)
+    is_bfloat = array.dtype == BFLOAT16
+    view = exporter.view(numpy.uint16 if is_bfloat else exporter.dtype)
+    if copy is False and max_version is not None and max_version[0] >= 1:
+        view.flags.writeable = False  # Earlier versions have no such flag.
+    capsule = view.__dlpack__(stream=stream, max_version=max_version)
+    if is_bfloat:
+        _tensor_in(capsule).code = _BFLOAT
+    return capsule
+
+
+def _from_other_device(source: Any) -> NDArray | None:
+    for backend in registry.list_backends():
+        buffer = backend.from_dlpack(source)
+        if buffer is not None:
+            shape, dtype, device_id = backend.describe(buffer)
+            context = Context(backend.device_type, device_id or 0)
+            spec = spec_of(tuple(shape), as_dtype(dtype), context)
+            array = wrap(_own_copy(wrap(buffer, spec)), spec)
+            array.wait_to_read()
+            return array
+    return None
+
+
+def from_dlpack(x: Any, /, *, device: Context | None = None, copy: bool | None = None) -> NDArray:
+    """Copy an array of another library. By default the result is on the source's device."""
+    if isinstance(x, NDArray):
+        if copy is False and device not in (None, x.context):
+            raise ExchangeError(f"from_dlpack: a move to {device} needs a copy, but copy=False")
+        return x.detach().as_in_context(device or x.context)
+    if not hasattr(x, "__dlpack__"):
+        raise ArgumentError(f"from_dlpack: a {type(x).__name__} has no __dlpack__; use asarray()")
+    if copy is False:
+        raise ExchangeError(
+            "from_dlpack: copy=False would let a write to the source change recorded gradients; "
+            "leave copy out"
+        )
+    trace.require_eager("from_dlpack")
+    target = None if device is None else as_context(device)
+    is_on_host = x.__dlpack_device__()[0] == _HOST[0]
+    array = None if is_on_host else _from_other_device(x)
+    if array is not None:
+        return array.as_in_context(target or array.context)
+    if isinstance(x, numpy.ndarray):
+        return host.from_host(x, ctx=target or cpu())
+    source: Any = _WithoutBfloat(x)
+    data = numpy.from_dlpack(source) if is_on_host else numpy.from_dlpack(source, device="cpu")
+    return host.from_host(data.view(BFLOAT16) if source.relabelled else data, ctx=target or cpu())
