@@ -1,0 +1,87 @@
+"""Attention."""
+
+import math
+
+import numpy
+
+from opreg import NDArray, composite, example, rules
+from opreg.errors import DTypeError, ShapeError
+from opreg_ops import comparison, creation
+from opreg_ops import shapes as arrange
+from opreg_ops.common import BOOL, DType, Shape, accumulator
+from opreg_ops.nn import classification
+
+
+def _attention_shape(q: Shape, k: Shape, v: Shape, mask: Shape | None) -> Shape:
+    if min(len(q), len(k), len(v)) < 2 or q[-1] != k[-1] or k[-2] != v[-2]:
+        raise ShapeError(
+            "needs shapes (..., queries, width), (..., keys, width) and (..., keys, features), "
+            f"got {q}, {k} and {v}"
+        )
+    scores = (*rules.broadcast(q[:-2], k[:-2], v[:-2]), q[-2], k[-2])
+    if rules.broadcast(scores, mask) != scores:
+        raise ShapeError(f"a mask of shape {mask} does not broadcast to the scores' {scores}")
+    return (*scores[:-1], v[-1])
+
+
+def _attention_dtype(q: DType, k: DType, v: DType, mask: DType | None) -> DType:
+    if mask is not None and rules.kind(mask) not in "bf":
+        raise DTypeError(f"the mask must be bool or floating-point, not {mask.name}; use mask != 0")
+    return rules.floating(q, k, v)
+
+
+def _with_causality(mask: NDArray | None, scores: NDArray) -> NDArray:
+    queries, keys = (creation.iota(size, scores) for size in scores.shape[-2:])
+    past = keys <= arrange.reshape(queries, shape=(len(queries), 1))
+    if mask is None:
+        return past
+    return mask & past if mask.dtype == BOOL else comparison.where(past, mask, -math.inf)
+
+
+def _masked(scores: NDArray, mask: NDArray) -> NDArray:
+    return comparison.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
+
+
+@composite(
+    "scaled_dot_product_attention",
+    shape=_attention_shape,
+    dtype=_attention_dtype,
+    examples=[
+        example((2, 3, 4), (2, 5, 4), (2, 5, 2)),
+        example((2, 2, 3, 4), (2, 1, 3, 4), (2, 1, 3, 2), causal=True, scale=0.3),
+        example((3, 4), (2, 4), (2, 3), numpy.array([[True, False], [False, False], [True, True]])),
+        example((2, 3, 4), (2, 4, 4), (2, 4, 2), (3, 4), causal=True),
+    ],
+)
+def scaled_dot_product_attention(
+    q: NDArray,
+    k: NDArray,
+    v: NDArray,
+    mask: NDArray | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+) -> NDArray:
+    """Compute `softmax(q @ k.mT * scale) @ v`. The default scale is one over the root of the width.
+
+    A boolean mask is true where a query may see a key; a float mask is added to the scores. With
+    `causal`, query `i` sees keys 0 to `i` at most. A query that sees no key gives zeros.
+    """
+    dtype = rules.result_type(q.dtype, k.dtype, v.dtype)
+    q, k, v = (x.astype(accumulator(dtype), copy=False) for x in (q, k, v))
+    scores = (q * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)) @ k.mT
+    if mask is None or not scores.size:
+        scores = _masked(scores, _with_causality(None, scores)) if causal else scores
+        return (classification.softmax(scores) @ v).astype(dtype, copy=False)
+    mask = mask if mask.dtype == BOOL else mask.astype(scores.dtype, copy=False)
+    mask = _with_causality(mask, scores) if causal else mask
+    best = mask.detach().max(axis=-1, keepdims=True) if mask.ndim else mask
+    # A query that sees nothing is shown everything and then zeroed, so no NaN ever arises.
+    if mask.dtype == BOOL:
+        blind = ~best
+        mask = mask | blind
+    else:
+        blind = best == -math.inf
+        mask = comparison.where(blind, 0, mask)
+    mixed = classification.softmax(_masked(scores, mask)) @ v
+    return comparison.where(blind, 0, mixed).astype(dtype, copy=False)
