@@ -31,7 +31,7 @@ def _windows(
     )
     if any(axis.padding >= axis.kernel for axis in windows.axes):
         raise ArgumentError(
-            f"padding={padding} must be smaller than kernel={kernel}, or a window holds only padding"
+            f"padding={padding} must be smaller than kernel={kernel}, or a window is all padding"
         )
     return windows
 
