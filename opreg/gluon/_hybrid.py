@@ -1,0 +1,47 @@
+"""HybridBlock: a block that can run as one graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opreg import nd
+from opreg.core.context import current_context
+from opreg.gluon import _inference
+from opreg.gluon._block import Block
+from opreg.graph.cached_op import CachedOp
+
+
+class HybridBlock(Block):
+    """A block that `hybridize()` turns into a `CachedOp`, with the same results.
+
+    A subclass defines `forward`, or MXNet's `hybrid_forward(F, *inputs, **parameters)`, in which
+    `F` is `opreg.nd` and the block's own parameters arrive as arrays, by attribute name.
+    """
+
+    def hybridize(self, active: bool = True, **kwargs: Any) -> None:
+        self._graph = CachedOp(self._run) if active else None
+        # Children's graphs serve when they are called alone, or when this block must run eagerly.
+        super().hybridize(active, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._unsettled:
+            self._settle(args or kwargs.values())
+            if self._unsettled:
+                return _inference.first_call(self, args, kwargs)
+        if self._reg_params:
+            ctx = current_context()
+            for name, parameter in self._reg_params.items():
+                kwargs[name] = parameter.data(ctx)
+        return self.hybrid_forward(nd, *args, **kwargs)
+
+    def hybrid_forward(self, F: Any, *args: Any, **kwargs: Any) -> Any:
+        """Compute the block's output from its inputs and its parameters' arrays."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define forward() or hybrid_forward()"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_graph": self._graph is not None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _graph=CachedOp(self._run) if state["_graph"] else None)
