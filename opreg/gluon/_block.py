@@ -22,7 +22,7 @@ from opreg.gluon import _checkpoint, _naming, _summary
 from opreg.gluon._parameter import Contexts, Init, Parameter, initializing
 from opreg.gluon._parameter_dict import ParameterDict
 
-_PLAIN = (bool, int, float, str)
+_PLAIN = (bool, int, float, str, type(None))
 _ABSENT = object()
 
 
@@ -117,7 +117,10 @@ class Block:
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name, _ABSENT)
-        if current().trace is not None and any(isinstance(x, NDArray) for x in leaves(value)):
+        if _same(old, value):
+            return
+        tracing = current().trace is not None
+        if tracing and any(isinstance(leaf, NDArray) for leaf in leaves(value)):
             trace.require_eager("storing an array on a block")
         if isinstance(value, Block | Parameter) and "_children" not in vars(self):
             raise ArgumentError(
@@ -127,7 +130,7 @@ class Block:
         if isinstance(value, Block | Parameter) or isinstance(old, Block | Parameter):
             self._register(name, value)
         # What forward itself notes down, such as a count, must not retire the graph it is making.
-        elif current().trace is None and not _same(old, value):
+        elif not tracing:
             self._changed()
 
     def __delattr__(self, name: str) -> None:
@@ -384,4 +387,6 @@ class Block:
 
 def _same(old: object, new: object) -> bool:
     """Say whether an assignment changes nothing. A container may have changed in place."""
+    if isinstance(new, NDArray):
+        return old is new
     return type(new) in _PLAIN and type(old) is type(new) and bool(freeze(old) == freeze(new))
