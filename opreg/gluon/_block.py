@@ -380,7 +380,9 @@ class Block:
         calls: list[tuple[Block, Any]] = []
         with contextlib.ExitStack() as hooks, predict_mode():
             for block in dict.fromkeys(self._walk()):
-                hooks.enter_context(block.register_forward_hook(lambda b, _, y: calls.append((b, y))))
+                hooks.enter_context(
+                    block.register_forward_hook(lambda b, _, y: calls.append((b, y)))
+                )
             self(*inputs)
         print(_summary.table(inputs, calls))
 
