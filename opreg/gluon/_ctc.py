@@ -7,6 +7,7 @@ import math
 from opreg import np
 from opreg.core.array import NDArray
 from opreg_ops import nn as ops
+from opreg_ops.nn import classification
 
 # The logarithm of an impossible path. It is finite so that gradients stay so.
 _NEVER = -1e30
@@ -26,7 +27,7 @@ def negative_log_likelihood(
     ends = 2 * label_lengths.astype(np.int64)[:, None]
     places = np.arange(2 * longest + 1)
     used = places[1::2] < ends
-    labels = ops.classification.checked_labels(np.where(used, labels, 0), count=blank)
+    labels = classification.checked_labels(np.where(used, labels, 0), count=blank)
     # A path goes through the labels with a blank before, between and after them.
     symbols = np.full((batch, 2 * longest + 1), blank, dtype=np.int64)
     symbols[:, 1::2] = labels

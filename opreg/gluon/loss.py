@@ -18,6 +18,7 @@ from opreg.gluon._arguments import choice
 from opreg.gluon._hybrid import HybridBlock
 from opreg_ops import nn as ops
 from opreg_ops import shapes
+from opreg_ops.nn import classification
 
 __all__ = [
     "CTCLoss",
@@ -73,11 +74,9 @@ class Loss(HybridBlock):
 
     def _weighted(self, terms: NDArray, sample_weight: NDArray | None) -> NDArray:
         if sample_weight is not None:
-            # NumPy's broadcasting would turn a weight per sample into a weight per column.
-            if sample_weight.ndim == 1 and self._batch_axis == 0 and terms.ndim > 1:
-                per_sample = terms.shape[-1] == 1 or len(sample_weight) != terms.shape[-1]
-                if per_sample:
-                    sample_weight = sample_weight.reshape(-1, *[1] * (terms.ndim - 1))
+            # Broadcasting (batch,) against (batch, 1) would give every sample every weight.
+            if sample_weight.shape == terms.shape[:1] != terms.shape[-1:]:
+                sample_weight = sample_weight.reshape(-1, *[1] * (terms.ndim - 1))
             terms = terms * sample_weight
         return terms if self._weight is None or self._weight == 1 else terms * self._weight
 
@@ -261,7 +260,7 @@ class SoftmaxCrossEntropyLoss(Loss):
             terms = -np.sum(logs * label, axis=axis)
         elif self._from_logits:
             label = self._shaped(label, (*before, 1, *after))
-            classes = ops.classification.checked_labels(label, count=shape[axis])
+            classes = classification.checked_labels(label, count=shape[axis])
             terms = -np.take_along_axis(pred, classes, axis=axis)
         else:
             terms = ops.cross_entropy(pred, self._shaped(label, before + after), axis=axis)

@@ -12,6 +12,7 @@ from opreg.gluon._arguments import positive, probability
 from opreg.gluon._hybrid import HybridBlock
 from opreg.gluon.nn._basic import Dense, dropout
 from opreg_ops import nn as ops
+from opreg_ops.nn import attention
 
 
 class MultiHeadAttention(HybridBlock):
@@ -64,10 +65,8 @@ class MultiHeadAttention(HybridBlock):
         v = self._heads(self.value, key if value is None else value)
         mask = mask[:, None] if mask is not None and mask.ndim == 3 else mask
         if self._dropout and is_training():
-            mixed = (
-                dropout(ops.attention.attention_weights(q, k, mask, causal=causal), self._dropout)
-                @ v
-            )
+            weights = attention.attention_weights(q, k, mask, causal=causal)
+            mixed = dropout(weights, self._dropout).astype(v.dtype, copy=False) @ v
         else:
             mixed = ops.scaled_dot_product_attention(q, k, v, mask, causal=causal)
         merged = np.reshape(mixed.transpose(0, 2, 1, 3), (len(mixed), q.shape[2], self._units))
