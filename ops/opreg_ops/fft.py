@@ -139,7 +139,7 @@ def _scaled(x: NDArray, plan: _Plan, norm: Norm, inverse: bool) -> NDArray:
         raise ArgumentError(f'norm must be "backward", "ortho" or "forward", not {norm!r}')
     count = math.prod(size for _, size in plan)
     if norm == "ortho":
-        return x * count**-0.5
+        return x * (1 / math.sqrt(count))
     return x * (1 / count) if inverse == (norm == "backward") else x
 
 

@@ -10,7 +10,7 @@ from opreg_cpu_numpy.table import COMPLEX, WIDE_FLOATS, Array, Kernel, kernel, s
 
 def _values(routine: Kernel, x: Array) -> Any:
     """Give NaN for a matrix that is not finite, and keep it from LAPACK, which might not return."""
-    finite = numpy.isfinite(x).all(axis=(-2, -1), keepdims=True)
+    finite: Any = numpy.isfinite(x).all(axis=(-2, -1), keepdims=True)
     return numpy.where(finite[..., 0], routine(numpy.where(finite, x, 0)), numpy.nan)
 
 
