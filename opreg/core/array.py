@@ -242,6 +242,12 @@ class NDArray(Methods):
         # The standard has the array name its namespace, which is a layer above this one.
         return importlib.import_module("opreg.np")
 
+    def __dlpack__(self, /, **options: Any) -> Any:
+        return interop.to_dlpack(self, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return interop.dlpack_device(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return interop.reduce(self)
 

@@ -114,12 +114,21 @@ class Backend(abc.ABC):
         """Wrap every bound kernel, third parties' too: to make its device current, say."""
         return kernel
 
-    def update_in_place(self, buffer: Buffer, value: Buffer, strides: Shape, offset: int) -> bool:
-        """Do `strided_update` inside `buffer`, to which opreg holds the only reference.
-
-        Return False, having changed nothing, if another buffer shares its memory.
-        """
+    def is_private(self, buffer: Buffer) -> bool:
+        """Say whether a buffer is writable and shares its memory with no other buffer."""
         return False
+
+    def update_in_place(self, buffer: Buffer, value: Buffer, strides: Shape, offset: int) -> None:
+        """Do `strided_update` inside a private buffer, so that writing a row costs a row."""
+        raise NotImplementedError(f"backend {self.name} has is_private() but no update_in_place()")
+
+    def exportable(self, buffer: Buffer) -> Any:
+        """Return an object with `__dlpack__` on the buffer's memory, or None if there is none."""
+        return None
+
+    def from_dlpack(self, source: Any) -> Buffer | None:
+        """Return a buffer on the memory of a DLPack exporter, or None if it lies elsewhere."""
+        return None
 
     def fuser(self, device_id: int) -> Any:
         """Return an `opreg.codegen.Fuser` that compiles fused groups for a device, or None."""

@@ -180,5 +180,10 @@ class _Builtins(dict[str, "Op[..., Any]"]):
         return op
 
 
+def is_builtin(op: Op[..., Any]) -> bool:
+    """Say whether an op is opreg's own, and not another that bears the same name."""
+    return str(op.__module__).startswith("opreg_ops.")
+
+
 # The core imports no operator: it asks for the few that it needs by name.
 builtin = _Builtins()

@@ -10,7 +10,6 @@ from __future__ import annotations
 import sys
 import weakref
 from functools import lru_cache, partial
-from typing import Any
 
 from opreg.core import dispatch, resolve, tape, trace
 from opreg.core.array import Link, NDArray, alias, defer, ties_of
@@ -81,11 +80,13 @@ def _expire_views(base: NDArray) -> None:
         while ties is not None and ties.views:
             view = ties.views.pop()()
             if view is not None:
-                defer(view, partial(_refreshed, ties_of(view), view._node))
+                defer(view, partial(_refreshed, view._node))
                 bases.append(view)
 
 
-def _refreshed(ties: Any, node: tape.Node | None, view: NDArray) -> NDArray:
+def _refreshed(node: tape.Node | None, view: NDArray) -> NDArray:
+    ties = ties_of(view)
+    assert ties.link is not None
     base, layout, seen = ties.link
     # Only a recorded write changes what the view's gradient flows through.
     rerecord = base._node is not seen and ties.variable is None
@@ -139,14 +140,10 @@ def _write(base: NDArray, layout: Layout, value: NDArray) -> None:
 
 def _write_in_place(base: NDArray, layout: Layout, value: NDArray) -> bool:
     state = current()
-    if not state.direct or (base._ties is not None and base._ties.link is not None):
-        return False
-    _expire_views(base)
-    if not is_sole_holder(base) or trace.Value in (type(base._buf), type(value._buf)):
+    if state.trace is not None or isinstance(value._buf, trace.Value) or not may_overwrite(base):
         return False
     backend = backend_of(base.context)
-    if not backend.update_in_place(base._buf, value._buf, layout.strides, layout.offset):
-        return False
+    backend.update_in_place(base._buf, value._buf, layout.strides, layout.offset)
     written = alias(base, None)
     if state.recording and (base._node or value._node):
         attributes = {"strides": layout.strides, "offset": layout.offset}
@@ -156,8 +153,18 @@ def _write_in_place(base: NDArray, layout: Layout, value: NDArray) -> bool:
     return True
 
 
-def is_sole_holder(array: NDArray) -> bool:
-    return sys.getrefcount(array._buf) == 2  # The array's reference, and this call's.
+def may_overwrite(array: NDArray) -> bool:
+    """Say whether nothing else can see the array's memory, once its views have let go."""
+    ties = array._ties
+    if ties is not None:
+        if ties.link is not None:
+            return False
+        if ties.views:
+            _expire_views(array)
+    if sys.getrefcount(array._buf) != 2:  # The array's reference, and this call's.
+        return False
+    buffer = array._buf
+    return buffer.__class__ is not trace.Value and backend_of(array._spec.context).is_private(buffer)
 
 
 def _replace(array: NDArray, value: NDArray) -> None:

@@ -14,18 +14,7 @@ from opreg_cpu_numpy.kernels.shapes import window
 from opreg_cpu_numpy.table import FACTORIES, Array, Kernel
 
 _DTYPES = frozenset(DTYPES)
-
-
-def is_private(array: Array) -> bool:
-    """Say whether an array can be written in place, given that nothing else refers to it."""
-    flags = array.flags
-    if not (flags.c_contiguous and flags.writeable):
-        return False
-    if flags.owndata:
-        return True
-    # The owner's references are the array's and this call's.
-    owned = isinstance(array.base, numpy.ndarray) and array.base.flags.owndata
-    return owned and sys.getrefcount(array.base) == 2
+_HOST_MEMORY = (1, 3)  # DLPack's codes for ordinary and for pinned memory.
 
 
 class CpuBackend(Backend):
@@ -82,13 +71,25 @@ class CpuBackend(Backend):
     def synchronize(self, device_id: int) -> None:
         """Kernels finish before they return."""
 
+    def is_private(self, buffer: Array) -> bool:
+        flags = buffer.flags
+        if not flags.carray:
+            return False
+        if flags.owndata:
+            return True
+        owned = isinstance(buffer.base, numpy.ndarray) and buffer.base.flags.owndata
+        return owned and sys.getrefcount(buffer.base) == 2  # The buffer's, and this call's.
+
     def update_in_place(
         self, buffer: Array, value: Array, strides: tuple[int, ...], offset: int
-    ) -> bool:
-        if not is_private(buffer):
-            return False
+    ) -> None:
         window(buffer, value.shape, strides, offset)[...] = value
-        return True
+
+    def exportable(self, buffer: Array) -> Array:
+        return buffer
+
+    def from_dlpack(self, source: Any) -> Array | None:
+        return numpy.from_dlpack(source) if source.__dlpack_device__()[0] in _HOST_MEMORY else None
 
     def details(self) -> Mapping[str, str]:
         return {"numpy": numpy.__version__}

@@ -1,0 +1,119 @@
+"""A fused group: one loop over a shape, which loads, computes and stores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from opreg.codegen._expressions import has_expression
+from opreg.core.backend import Call
+from opreg.core.context import Context, Shape
+from opreg.core.dtypes import DType
+from opreg.core.layout import Layout
+
+
+class Statement(NamedTuple):
+    """One value of the loop's body.
+
+    `op` is an elementwise op's name with earlier statements as `operands`, "load" with an input's
+    number, or "literal" with a number.
+    """
+
+    op: str
+    dtype: DType
+    operands: tuple[int | float, ...]
+
+
+class Access(NamedTuple):
+    """Where the loop's elements lie in a C-contiguous buffer, counted in elements."""
+
+    dtype: DType
+    strides: Shape
+    offset: int
+
+
+class Store(NamedTuple):
+    """Which statement goes to an output, and how it is reduced on the way: "sum", "max" or not."""
+
+    statement: int
+    reduction: str | None = None
+
+
+@attrs.frozen
+class Group:
+    """Its kernel takes a buffer for each of `inputs`, and makes one of `shape` for each output."""
+
+    shape: Shape
+    context: Context
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+    _body: tuple[Statement, ...]
+    _stores: tuple[Store, ...]
+    _reduced: tuple[int, ...] = ()
+
+
+class Nest(NamedTuple):
+    """A group's loops, with axes merged wherever every access allows. There is at least one."""
+
+    sizes: list[int]
+    reduced: list[bool]
+    strides: list[list[int]]  # By access, inputs first, and then by loop.
+
+
+def nest_of(group: Group) -> Nest:
+    accesses = (*group.inputs, *group.outputs)
+    sizes: list[int] = []
+    reduced: list[bool] = []
+    columns: list[list[int]] = []
+    for axis, size in enumerate(group.shape):
+        if size == 1:
+            continue
+        column = [access.strides[axis] for access in accesses]
+        is_reduced = axis in group._reduced
+        if sizes and reduced[-1] == is_reduced and columns[-1] == [n * size for n in column]:
+            sizes[-1] *= size
+            columns[-1] = column
+        else:
+            sizes.append(size)
+            reduced.append(is_reduced)
+            columns.append(column)
+    if not sizes:
+        return Nest([1], [False], [[1] for _ in accesses])
+    return Nest(sizes, reduced, [list(row) for row in zip(*columns, strict=True)])
+
+
+def _single(call: Call, layouts: Sequence[Layout], op: str | None) -> Group:
+    (output,) = call.outputs or ()
+    dtypes = [spec.dtype for spec in call.inputs if spec]
+    body = [Statement("load", dtype, (i,)) for i, dtype in enumerate(dtypes)]
+    if op is not None:
+        body.append(Statement(op, output.dtype, tuple(range(len(dtypes)))))
+    return Group(
+        output.shape,
+        call.context,
+        tuple(Access(d, x.strides, x.offset) for d, x in zip(dtypes, layouts, strict=True)),
+        (Access(output.dtype, Layout.whole(output.shape).strides, 0),),
+        tuple(body),
+        (Store(len(body) - 1),),
+    )
+
+
+def elementwise_group(call: Call) -> Group | None:
+    """Describe one elementwise op as a group, so that a backend needs no source of its own for it.
+
+    Return None if the renderer does not know the op for these dtypes; it knows no complex one.
+    """
+    specs = [spec for spec in call.inputs if spec]
+    outputs = call.outputs or ()
+    if len(outputs) != 1 or not has_expression(
+        call.name, outputs[0].dtype, tuple(spec.dtype for spec in specs)
+    ):
+        return None
+    return _single(call, [Layout.whole(s.shape).broadcast(outputs[0].shape) for s in specs], call.name)
+
+
+def strided_group(call: Call) -> Group:
+    """Describe a call of the primitive `strided`, on a real dtype, as a group."""
+    return _single(call, [Layout(**call.attributes)], None)

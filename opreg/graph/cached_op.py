@@ -1,0 +1,160 @@
+"""CachedOp: a function that is traced once for each signature, and then runs as a plan."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from opreg.core.array import NDArray
+from opreg.core.context import current_context
+from opreg.core.errors import ArgumentError
+from opreg.core.state import current
+from opreg.core.trace import EagerOnlyError, Trace
+from opreg.graph import arguments
+from opreg.graph.capture import Capture
+from opreg.graph.plan import Plan
+
+_GRAPHS_KEPT = 64
+_TRACES_BEFORE_WARNING = 32
+_COMPILE_MODES = ("auto", "always", "never")
+# MXNet's tuning flags. Every graph here already plans its memory and is thread-safe.
+_MXNET_FLAGS = frozenset(
+    {"static_alloc", "static_shape", "thread_safe", "inline_limit"}
+    | {"forward_bulk_size", "backward_bulk_size", "data_indices", "param_indices"}
+)
+
+
+class CachedOp:
+    """Run a function or a Symbol as a graph, with the values and gradients of eager code.
+
+    `flags={"compile": ...}` says when to fuse kernels: "always", "never", or by default "auto",
+    which leaves out graphs too small to gain. MXNet's flags are accepted and change nothing.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        flags: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
+        thread_safe: bool = False,
+    ) -> None:
+        self._source = function
+        if hasattr(type(function), "_as_function"):
+            function = function._as_function()
+        if not callable(function):
+            raise ArgumentError(f"CachedOp takes a function or a Symbol, not {function!r}")
+        options = dict(flags)
+        self._compile = options.pop("compile", "auto")
+        if self._compile not in _COMPILE_MODES:
+            raise ArgumentError(
+                f"CachedOp: compile is one of {_COMPILE_MODES}, not {self._compile!r}"
+            )
+        if not options.keys() <= _MXNET_FLAGS:
+            raise ArgumentError(
+                f"CachedOp: unknown flag {next(iter(options.keys() - _MXNET_FLAGS))!r}; "
+                f"the flags are compile, {', '.join(sorted(_MXNET_FLAGS))}"
+            )
+        self._function: Callable[..., Any] = function
+        self._graphs: dict[Any, Capture | _Eager] = {}
+        self._latest: Capture | _Eager | None = None
+        self._traces = 0
+        self._warned: set[str] = set()
+        self._storing = threading.Lock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        state = current()
+        if state.trace is not None:
+            return self._function(*args, **kwargs)
+        arrays: list[NDArray] = []
+        key: list[Any] = [state.recording, state.training, current_context()]
+        for arg in args:
+            if arg.__class__ is NDArray:
+                arrays.append(arg)
+                key.append((arg._spec, arg._node is None))
+            else:
+                key.append(arguments.describe(arg, arrays))
+        key.append(arguments.describe(kwargs, arrays) if kwargs else None)
+        signature = tuple(key)
+        try:
+            graph = self._graphs.get(signature)
+        except TypeError as error:
+            raise ArgumentError(
+                f"a graph's arguments are opreg arrays, hashable constants, and lists, tuples and "
+                f"dicts of those ({error}); convert data with opreg.np.asarray()"
+            ) from None
+        if graph is None or not graph.is_current():
+            graph = self._trace(signature, (args, kwargs), arrays)
+        self._latest = graph
+        if isinstance(graph, _Eager) or graph.is_aliased(arrays):
+            return self._function(*args, **kwargs)
+        return graph(arrays)
+
+    def _trace(self, signature: Any, call: Any, arrays: list[NDArray]) -> Capture | _Eager:
+        graph: Capture | _Eager
+        trace = Trace()
+        try:
+            graph = Capture(trace, self._function, call, arrays, self._compile)
+        except EagerOnlyError as error:
+            graph = _Eager(str(error), trace.watched.values())
+            self._warn_once("eager", f"runs eagerly, not as a graph, because of this: {error}")
+        with self._storing:
+            self._graphs.pop(signature, None)
+            if len(self._graphs) >= _GRAPHS_KEPT:
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[signature] = graph
+            self._traces += 1
+        if self._traces > _TRACES_BEFORE_WARNING:
+            self._warn_once(
+                "retracing",
+                f"has been traced {self._traces} times, which is slow: its shapes or its Python "
+                "arguments keep changing. Pad inputs to a few sizes, and pass numbers as arrays",
+            )
+        return graph
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        with self._storing:
+            first = topic not in self._warned
+            self._warned.add(topic)
+        if first:
+            name = getattr(self._function, "__qualname__", type(self._function).__name__)
+            warnings.warn(f"{name} {message}", stacklevel=4)
+
+    def clear(self) -> None:
+        """Forget every graph, so that the next call traces the function again."""
+        with self._storing:
+            self._graphs.clear()
+            self._latest = None
+
+    def plan(self) -> str:
+        """Describe the steps of the latest call, forward and backward."""
+        if isinstance(self._latest, _Eager):
+            return f"runs eagerly: {self._latest.reason}"
+        return "\n".join(f"{name}:\n{plan.describe()}" for name, plan in self._plans().items())
+
+    def source(self) -> str:
+        """Return the generated source of the latest call's fused kernels."""
+        return "\n".join(dict.fromkeys(s for plan in self._plans().values() for s in plan.sources))
+
+    def _plans(self) -> dict[str, Plan]:
+        if self._latest is None:
+            raise ArgumentError("this CachedOp has no plan until it has been called")
+        if isinstance(self._latest, _Eager):
+            return {}
+        program = self._latest.program
+        backward = program.backward_plan()
+        return {"forward": program.forward} | ({"backward": backward} if backward else {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CachedOp, (self._source, {"compile": self._compile})
+
+
+class _Eager:
+    """Remembers that a signature cannot be a graph, until what it depended on is replaced."""
+
+    def __init__(self, reason: str, watched: Iterable[tuple[object, str, object]]) -> None:
+        self.reason = reason
+        self._watched = list(watched)
+
+    def is_current(self) -> bool:
+        return all(getattr(owner, name, None) is value for owner, name, value in self._watched)

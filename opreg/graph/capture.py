@@ -1,0 +1,183 @@
+"""One trace of a function: what it reads from outside, what it writes there, what it returns."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from types import CellType
+from typing import Any
+
+from opreg.core import autograd, host, views
+from opreg.core.array import NDArray
+from opreg.core.layout import Layout
+from opreg.core.state import Scope, current
+from opreg.core.trace import EagerOnlyError, Trace, Value, escaped
+from opreg.graph import arguments
+from opreg.graph.program import Program, Terminal
+
+
+class Capture:
+    """Stands for a function on one signature, for as long as `is_current()`."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        function: Callable[..., Any],
+        call: tuple[tuple[Any, ...], dict[str, Any]],
+        arrays: Sequence[NDArray],
+        compile: str,
+    ) -> None:
+        shadows = [trace.add_input(x._spec, x._node is not None) for x in arrays]
+        args, kwargs = arguments.rebuild(call, iter(shadows))
+        returned: list[NDArray] = []
+        with Scope(trace=trace):
+            self._template = function(*args, **kwargs)
+            arguments.describe(self._template, returned)
+            outputs = self._collect(trace, [trace.lift(x) for x in returned])
+        self._template = arguments.rebuild(self._template, iter(returned))
+        self._is_bare = isinstance(self._template, NDArray)
+
+        def inputs() -> list[Terminal]:
+            given = [Terminal(item.value, item.node) for item in trace.inputs]
+            return given + [Terminal(value, None) for value, _ in trace.sources]
+
+        self.program = Program(trace, outputs, compile)
+        whole = self.program.trace_whole_gradient(inputs())
+        if whole is not None and len(whole.results) != len(inputs()):
+            whole = self.program.trace_whole_gradient(inputs())  # A rule captured more arrays.
+        self.program.prepare(inputs(), whole)
+        self._captured = [item.captured for item in trace.inputs if item.captured is not None]
+        if any(isinstance(x._buf, Value) for x in self._captured):
+            raise escaped()
+        self._expected = [(x, x._spec, x._node is None) for x in self._captured]
+        self._sources = [(value.spec, produce) for value, produce in trace.sources]
+        self._watched = [*trace.watched.values(), *_watched_cells(function)]
+        self._globals = _watched_globals(function)
+        self._in_place = bool(self._writes) and not any(t.node for t in outputs)
+        if self._in_place:
+            first = len(outputs) - len(self._writes)
+            pairs = {first + i: position for i, (position, _) in enumerate(self._writes)}
+            self._in_place = self.program.forward.allow_reuse(pairs)
+
+    def _collect(self, trace: Trace, returned: list[NDArray]) -> list[Terminal]:
+        """Note where each returned array comes from, and list what the program must compute."""
+        positions = {id(item.shadow): position for position, item in enumerate(trace.inputs)}
+        computed: dict[int, int] = {}
+        outputs: list[Terminal] = []
+        # An output's number, or for an input returned as it is, the complement of its position.
+        self._returns: list[int] = []
+        self._views: list[tuple[int, int, Layout]] = []
+        for x in returned:
+            if autograd.variable_of(x) is not None:
+                raise EagerOnlyError("returning an array with an attached gradient")
+            if id(x) not in positions and id(x) not in computed:
+                computed[id(x)] = len(outputs)
+                outputs.append(Terminal.of(x))
+            self._returns.append(computed[id(x)] if id(x) in computed else ~positions[id(x)])
+        for x in {id(x): x for x in returned if id(x) in computed}.values():
+            base, layout = views.place_of(x)
+            origin = ~positions[id(base)] if id(base) in positions else computed.get(id(base))
+            if base is not x and origin is not None:
+                self._views.append((computed[id(x)], origin, layout))
+        # Writes become outputs. The flag says that the write was recorded.
+        self._writes: list[tuple[int, bool]] = []
+        for position, item in enumerate(trace.inputs):
+            recorded = item.shadow._node is not item.node
+            if recorded or item.shadow._buf is not item.value:
+                self._writes.append((position, recorded))
+                outputs.append(Terminal(item.shadow._buf, item.shadow._node if recorded else None))
+        return outputs
+
+    def is_current(self) -> bool:
+        for array, spec, untracked in self._expected:
+            if array._spec is not spec or (array._node is None) is not untracked:
+                return False
+        for owner, attribute, value in self._watched:
+            if getattr(owner, attribute, None) is not value:
+                return False
+        return not self._globals or all(
+            namespace.get(name) is value for namespace, name, value in self._globals
+        )
+
+    def is_aliased(self, arrays: list[NDArray]) -> bool:
+        """Say whether a write would show through another input, which the trace did not see."""
+        if not self._writes:
+            return False
+        roots = [
+            id(x) if x._ties is None or x._ties.link is None else id(views.root_of(x))
+            for x in (*arrays, *self._captured)
+        ]
+        return len(set(roots)) < len(roots) and any(
+            roots.count(roots[position]) > 1 for position, _ in self._writes
+        )
+
+    def __call__(self, arrays: list[NDArray]) -> Any:
+        arrays += self._captured
+        writes = self._writes
+        in_place = self._in_place and self._may_reuse(arrays)
+        buffers = [x._buf for x in arrays]
+        parents = [x._node for x in arrays]
+        for spec, produce in self._sources:
+            buffers.append(host.upload(produce(), spec))
+            parents.append(None)
+        if in_place:
+            outputs = self.program.run_in_place(buffers)
+        else:
+            outputs = self.program(buffers, parents)
+            if writes:
+                self._commit(arrays, outputs[-len(writes) :])
+        for position, origin, layout in self._views:
+            views.tie(
+                outputs[position], outputs[origin] if origin >= 0 else arrays[~origin], layout
+            )
+        if self._is_bare:
+            source = self._returns[0]
+            return outputs[source] if source >= 0 else arrays[~source]
+        if self._template is None:
+            return None
+        results = [outputs[i] if i >= 0 else arrays[~i] for i in self._returns]
+        return arguments.rebuild(self._template, iter(results))
+
+    def _may_reuse(self, arrays: list[NDArray]) -> bool:
+        if not current().direct:
+            return False
+        may_overwrite = views.may_overwrite
+        for position, _ in self._writes:  # noqa: SIM110 (a generator costs more than the checks)
+            if not may_overwrite(arrays[position]):
+                return False
+        return True
+
+    def _commit(self, arrays: list[NDArray], values: list[NDArray]) -> None:
+        pending = list(zip(self._writes, values, strict=True))[::-1]
+
+        def finish() -> None:
+            while pending:
+                (position, recorded), value = pending[-1]
+                if recorded is current().recording:
+                    views.write(arrays[position], value)
+                else:
+                    with Scope(recording=recorded):
+                        views.write(arrays[position], value)
+                pending.pop()
+
+        try:
+            finish()
+        except KeyboardInterrupt:  # All of the writes, or none.
+            finish()
+            raise
+
+
+def _watched_cells(function: Callable[..., Any]) -> list[tuple[CellType, str, NDArray]]:
+    """Find the arrays in a function's closure, so that rebinding one of those names retraces."""
+    watched = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # The name is not bound yet.
+            if isinstance(cell.cell_contents, NDArray):
+                watched.append((cell, "cell_contents", cell.cell_contents))
+    return watched
+
+
+def _watched_globals(function: Callable[..., Any]) -> list[tuple[dict[str, Any], str, NDArray]]:
+    namespace = getattr(function, "__globals__", {})
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    return [(namespace, n, namespace[n]) for n in names if isinstance(namespace.get(n), NDArray)]

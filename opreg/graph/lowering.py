@@ -1,0 +1,173 @@
+"""From traced values to nodes, opening up whatever the backend can fuse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from opreg.codegen import Fuser, Linker
+from opreg.codegen._expressions import has_expression
+from opreg.core import dispatch, intrinsics, rules
+from opreg.core.array import NDArray
+from opreg.core.context import Context
+from opreg.core.errors import TraceError
+from opreg.core.layout import Layout
+from opreg.core.registry import backend_of, is_builtin
+from opreg.core.resolve import Step
+from opreg.core.state import Scope
+from opreg.core.trace import Application, Trace, Value
+from opreg.graph.builder import Builder, layout_of
+from opreg.graph.ir import Kind, Node
+
+# Compiling takes a fraction of a second, which a graph with less than this cannot win back. The
+# choice rests on the graph alone, never on how often it ran, so that equal calls give equal bits.
+_FEW_OPS = 8
+_FEW_ELEMENTS = 4096
+
+_VIEWS = frozenset({"reshape", "transpose", "slice", "broadcast_to", "full", "strided"})
+_REDUCTIONS = {"sum": "sum", "reduce_sum": "sum", "max": "max", "reduce_max": "max"}
+
+Body = tuple[list[Value], list[Value]]
+
+
+def applications_behind(values: Iterable[Value], known: Any = ()) -> list[Application]:
+    found: set[Application] = set()
+    stack: list[Value | None] = list(values)
+    while stack:
+        value = stack.pop()
+        source = None if value is None else value.source
+        if source is not None and source not in found and source not in known:
+            found.add(source)
+            stack.extend(source.inputs)
+    return sorted(found, key=lambda application: application.order)
+
+
+def is_worth_compiling(values: Iterable[Value]) -> bool:
+    steps = [application.step for application in applications_behind(values)]
+    sizes = (spec.size for step in steps for spec in step.call.inputs if spec)
+    return len(steps) >= _FEW_OPS or max(sizes, default=0) >= _FEW_ELEMENTS
+
+
+class Lowering:
+    """Shared by a forward pass and its gradients, so that they share nodes."""
+
+    def __init__(self, fuse: bool) -> None:
+        self._fuse = fuse
+        self._builder = Builder()
+        self._lowered: dict[Any, Any] = {}
+        self._fusers: dict[Context, Fuser | None] = {}
+        self._methods: dict[Step, Kind | Body] = {}
+
+    def fuser(self, context: Context) -> Fuser | None:
+        if context not in self._fusers:
+            fuser = backend_of(context).fuser(context.device_id) if self._fuse else None
+            self._fusers[context] = fuser
+        return self._fusers[context]
+
+    def lower(self, values: Sequence[Value]) -> list[Node]:
+        return self._lower(values, self._lowered)
+
+    def _lower(self, values: Sequence[Value], lowered: dict[Any, Any]) -> list[Node]:
+        def node_of(value: Value) -> Node:
+            if value.source is not None:
+                node: Node = lowered[value.source][value.index]
+            elif value.data is not None:
+                node = self._builder.constant(value.data, value.spec)
+            else:
+                node = lowered.get(value) or lowered.setdefault(value, Node(Kind.INPUT, value.spec))
+            return node
+
+        for application in applications_behind(values, lowered):
+            inputs = [node_of(value) for value in application.inputs if value is not None]
+            lowered[application] = self._apply(application.step, inputs)
+        return list(map(node_of, values))
+
+    def _method(self, step: Step) -> Kind | Body:
+        """Choose the kind of node for a step, or the body to put in its place."""
+        method = self._methods.get(step)
+        if method is None:
+            method = self._methods[step] = self._choose(step)
+        return method
+
+    def _choose(self, step: Step) -> Kind | Body:
+        call, name = step.call, step.op.name
+        fuser = self.fuser(call.context)
+        outputs = call.outputs or ()
+        specs = [spec for spec in call.inputs if spec]
+        if fuser is None or step.how != "native" or not is_builtin(step.op):
+            return Kind.CALL
+        if not all(spec.size and spec.dtype.kind != "c" for spec in (*specs, *outputs)):
+            return Kind.CALL
+        if name in _VIEWS:
+            return Kind.VIEW
+        if has_expression(name, outputs[0].dtype, tuple(spec.dtype for spec in specs)):
+            return Kind.MAP
+        if isinstance(fuser, Linker):
+            if name in _REDUCTIONS:
+                return Kind.REDUCE
+            if name == "concat":
+                return Kind.CONCAT
+            if fuser.has_routine(call):
+                return Kind.MATMUL if name in ("matmul", "batch_matmul") else Kind.NATIVE
+        return Kind.CALL if step.op.is_primitive else self._body(step)
+
+    def _body(self, step: Step) -> Kind | Body:
+        """Prefer a composite's body to its kernel if the body fuses and is no scan or unfolding."""
+        trace = Trace()
+        specs = step.call.inputs
+        arrays = [None if spec is None else trace.add_input(spec, False) for spec in specs]
+        inputs = [item.value for item in trace.inputs]
+        try:
+            with Scope(trace=trace, recording=False):
+                result = dispatch.run_body(step.op, arrays, step.call)
+        except TraceError:
+            return Kind.CALL
+        outputs = [x._buf for x in ([result] if isinstance(result, NDArray) else result)]
+        steps = [application.step for application in applications_behind(outputs)]
+        methods = [self._method(inner) for inner in steps if inner.op is not intrinsics.require]
+        unfolds = any(inner.op.name == "strided" for inner in steps)
+        if Kind.CALL in methods or methods.count(Kind.CONCAT) > 1 or unfolds:
+            return Kind.CALL
+        return inputs, outputs
+
+    def _apply(self, step: Step, inputs: list[Node]) -> list[Node]:
+        method, builder = self._method(step), self._builder
+        if method is Kind.CALL or method is Kind.NATIVE:
+            return builder.call(step, inputs, method)
+        if isinstance(method, tuple):
+            return self._lower(method[1], dict(zip(method[0], inputs, strict=True)))
+        name, attributes = step.op.name, step.call.attributes
+        (spec,), x = step.call.outputs or (), inputs[0]
+        if method is Kind.MAP:
+            return [builder.map(name, spec, inputs)]
+        if method is Kind.VIEW:
+            return [self._view(name, x, attributes)]
+        if method is Kind.REDUCE:
+            axes = rules.normalize_axes(attributes.get("axis", 1), len(x.spec.shape))
+            return [builder.reduce(_REDUCTIONS[name], x, axes, spec.shape)]
+        if method is Kind.CONCAT:
+            return [builder.concat(inputs, attributes["axis"] % len(spec.shape))]
+        return [builder.reshape(self._matmul(*inputs), spec.shape)]
+
+    def _view(self, name: str, x: Node, attributes: Any) -> Node:
+        builder = self._builder
+        if name == "reshape":
+            return builder.reshape(x, attributes["shape"])
+        if name == "strided":
+            return builder.strided(x, Layout(**attributes))
+        if name == "slice":
+            return builder.view(x.base, layout_of(x).sliced(attributes["index"]))
+        if name == "transpose":
+            axes = rules.normalize_axes(attributes["axes"], len(x.spec.shape))
+            return builder.view(x.base, layout_of(x).transposed(axes))
+        return builder.broadcast(x, attributes["shape"])
+
+    def _matmul(self, a: Node, b: Node) -> Node:
+        builder = self._builder
+        if len(b.spec.shape) == 1:
+            b = builder.reshape(b, (b.spec.size, 1))
+        if len(b.spec.shape) == 2 or len(a.spec.shape) == 1:
+            a = builder.reshape(a, (math.prod(a.spec.shape[:-1]), a.spec.shape[-1]))
+        batch = rules.broadcast(a.spec.shape[:-2], b.spec.shape[:-2])
+        return builder.matmul(*(builder.broadcast(x, batch + x.spec.shape[-2:]) for x in (a, b)))

@@ -1,0 +1,200 @@
+"""A traced computation that runs as one node of the tape.
+
+Tracing leaves a tape of its own, over stand-ins. Running the ordinary backward pass on that tape
+traces the gradient, so graphs and eager code share every rule. A gradient that is to be
+differentiated again is simply another Program.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from opreg.core import backward, tape
+from opreg.core.array import NDArray, wrap
+from opreg.core.backend import Buffer
+from opreg.core.state import Scope, current
+from opreg.core.trace import EagerOnlyError, Trace, Value
+from opreg.graph.ir import Node, ancestry
+from opreg.graph.lowering import Lowering, is_worth_compiling
+from opreg.graph.plan import Plan
+from opreg.graph.schedule import Schedule
+
+_UNUSED, _ZERO, _GIVEN, _TRACKED = range(4)
+_DERIVED_KEPT = 64
+
+
+class Terminal(NamedTuple):
+    """An input or an output: its stand-in, and its place on the trace's tape if it has one."""
+
+    value: Value
+    node: tape.Node | None
+
+    @staticmethod
+    def of(array: NDArray) -> Terminal:
+        return Terminal(array._buf, array._node)
+
+
+class _Gradient(NamedTuple):
+    """A traced backward pass. `results` has, for each input, a Terminal, ZERO or None."""
+
+    heads: list[Terminal]
+    results: list[Any]
+
+    def outputs(self) -> list[Terminal]:
+        return [result for result in self.results if isinstance(result, Terminal)]
+
+
+class Program:
+    """Never changed by a call, so that any number of threads can run it and differentiate it."""
+
+    def __init__(self, trace: Trace, outputs: Sequence[Terminal], compile: str) -> None:
+        self._trace = trace
+        self._compile = compile
+        self._outputs = outputs
+        self._specs = [output.value.spec for output in outputs]
+        self._tracked = [i for i, output in enumerate(outputs) if output.node is not None]
+        self._derived: dict[Any, tuple[Any, list[Any]]] = {}
+        self._deriving = threading.RLock()
+
+    def prepare(self, inputs: Sequence[Terminal], whole: _Gradient | None) -> None:
+        """Plan the forward pass, keeping what `whole`, the gradient of every output, reads."""
+        self._inputs = inputs
+        values = [t.value for t in (*self._outputs, *(whole.outputs() if whole else ()))]
+        fuse = self._compile == "always" or (self._compile == "auto" and is_worth_compiling(values))
+        self._lowering = Lowering(fuse)
+        lower, fuser_of = self._lowering.lower, self._lowering.fuser
+        leaves = lower([t.value for t in inputs])
+        results = lower([t.value for t in self._outputs])
+        kept: list[Node] = []
+        if whole is not None:
+            # What the forward pass stores anyway is kept; what it only passes through in a fused
+            # loop is cheaper to compute again than to write and read back.
+            stored = Schedule(results, set(leaves), fuser_of).stored()
+            needed = ancestry(lower([t.value for t in whole.outputs()]), stored)
+            kept = [node for node in needed if node in stored]
+        self._saved = leaves + kept
+        self._whole = whole
+        self.forward = Plan(leaves, results + kept, fuser_of)
+
+    def trace_whole_gradient(self, inputs: Sequence[Terminal]) -> _Gradient | None:
+        if not self._tracked:
+            return None
+        try:
+            wanted = [t.node is not None for t in inputs]
+            return self._trace_gradient(inputs, (_GIVEN,) * len(self._tracked), wanted, False)
+        except EagerOnlyError:
+            raise
+        except Exception:
+            return None  # As in eager code, the error belongs to a backward that needs this rule.
+
+    def _trace_gradient(
+        self, inputs: Sequence[Terminal], uses: Sequence[int], wanted: Sequence[bool], record: bool
+    ) -> _Gradient:
+        heads, seeds = [], []
+        for position, use in zip(self._tracked, uses, strict=True):
+            spec = self._specs[position]
+            head: Any = tape.ZERO
+            if use >= _GIVEN:
+                node = tape.Boundary(spec) if use == _TRACKED else None
+                head = wrap(Value(self._trace.token, spec), spec, node)
+                heads.append(Terminal.of(head))
+            if use != _UNUSED:
+                seeds.append((self._outputs[position].node, head))
+        targets = [t.node if want else None for t, want in zip(inputs, wanted, strict=True)]
+        with Scope(trace=self._trace, recording=record):
+            found: dict[Any, Any] = backward.propagate(seeds, targets, retain_graph=True)
+            grads = [found.get(target) for target in targets]
+            lift = self._trace.lift
+            return _Gradient(
+                heads, [Terminal.of(lift(g)) if isinstance(g, NDArray) else g for g in grads]
+            )
+
+    def derived(
+        self, uses: tuple[int, ...], wanted: tuple[bool, ...], record: bool
+    ) -> tuple[Any, list[Any]]:
+        """Return the backward pass for the outputs in use, and which inputs it reaches.
+
+        Each set of outputs gets its own, so an unused output adds nothing, not even a NaN.
+        """
+        key = (uses, wanted, record)
+        found = self._derived.get(key)
+        if found is None:
+            with self._deriving:
+                found = self._derived.get(key) or self._derive(*key)
+                if len(self._derived) >= _DERIVED_KEPT:
+                    self._derived.clear()
+                self._derived[key] = found
+        return found
+
+    def _derive(
+        self, uses: tuple[int, ...], wanted: tuple[bool, ...], record: bool
+    ) -> tuple[Any, list[Any]]:
+        gradient = self._whole
+        if gradient is None or (uses, wanted, record) != self.whole_key():
+            gradient = self._trace_gradient(self._inputs, uses, wanted, record)
+        reached = [r.value.spec if isinstance(r, Terminal) else r for r in gradient.results]
+        if record:
+            program = Program(self._trace, gradient.outputs(), self._compile)
+            inputs = [*self._inputs, *gradient.heads]
+            program.prepare(inputs, program.trace_whole_gradient(inputs))
+            return program, reached
+        lower = self._lowering.lower
+        leaves = self._saved + lower([t.value for t in gradient.heads])
+        outputs = lower([t.value for t in gradient.outputs()])
+        return Plan(leaves, outputs, self._lowering.fuser), reached
+
+    def whole_key(self) -> tuple[tuple[int, ...], tuple[bool, ...], bool]:
+        return (_GIVEN,) * len(self._tracked), tuple(t.node is not None for t in self._inputs), False
+
+    def backward_plan(self) -> Plan | None:
+        return None if self._whole is None else self.derived(*self.whole_key())[0]
+
+    def run_in_place(self, buffers: list[Buffer]) -> list[NDArray]:
+        """Overwrite the written inputs in their own memory, which leaves nothing to commit."""
+        return list(map(wrap, self.forward(buffers, reuse=True), self._specs))
+
+    def __call__(self, buffers: list[Buffer], parents: list[tape.Node | None]) -> list[NDArray]:
+        results = self.forward(buffers)
+        outputs = list(map(wrap, results, self._specs))
+        tracked = self._tracked
+        if tracked:
+            alone = len(tracked) == 1
+            node = _ProgramNode(self._specs[tracked[0]] if alone else None, parents)
+            node.program = self
+            node.saved = [*buffers, *results[len(outputs) :]]
+            if alone:
+                outputs[tracked[0]]._node = node
+            else:
+                tape.connect(node, [outputs[position] for position in tracked])
+        return outputs
+
+
+class _ProgramNode(tape.Node):
+    __slots__ = ("program", "saved")
+    routes_zeros = True
+    program: Program
+    saved: Any
+
+    def release(self) -> None:
+        self.parents = self.saved = None
+
+    def backward(self, grad: Any, wanted: Sequence[object]) -> Sequence[tape.Cotangent]:
+        program, record = self.program, current().recording
+        grads = [grad] if self.spec else map(grad.get, range(len(program._tracked)))
+        uses, heads = [], []
+        for item in grads:
+            if item is None or item is tape.ZERO:
+                uses.append(_UNUSED if item is None else _ZERO)
+            else:
+                uses.append(_TRACKED if record and item._node else _GIVEN)
+                heads.append(item)
+        run, reached = program.derived(tuple(uses), tuple(map(bool, wanted)), record)
+        buffers = [head._buf for head in heads]
+        if record:
+            parents = [*(self.parents or ()), *(head._node for head in heads)]
+            arrays = iter(run(self.saved[: len(wanted)] + buffers, parents))
+            return [r if r is None or r is tape.ZERO else next(arrays) for r in reached]
+        take = iter(run(self.saved + buffers)).__next__
+        return [r if r is None or r is tape.ZERO else wrap(take(), r) for r in reached]
