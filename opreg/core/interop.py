@@ -11,6 +11,7 @@ from opreg.core import autograd, host, state, trace
 from opreg.core.array import NDArray
 from opreg.core.context import Context
 from opreg.core.dlpack import dlpack_device, to_dlpack
+from opreg.core.dtypes import BFLOAT16, FLOAT32
 from opreg.core.errors import ArgumentError, ContextError
 from opreg.core.registry import backend_of
 
@@ -22,7 +23,10 @@ _PICKLE_VERSION = 1
 def describe(array: NDArray) -> str:
     if isinstance(array._buf, trace.Value) or state.current().trace is not None:
         return f"NDArray(traced, shape={array.shape}, dtype={array.dtype}, ctx={array.context})"
-    values = numpy.array2string(host.read(array), separator=", ", prefix="NDArray(")
+    data = host.read(array)
+    # NumPy cannot align bfloat16, whose three digits float32 holds exactly.
+    data, digits = (data.astype(FLOAT32), 3) if array.dtype == BFLOAT16 else (data, None)
+    values = numpy.array2string(data, precision=digits, separator=", ", prefix="NDArray(")
     shape = f", shape={array.shape}" if array.size == 0 or "..." in values else ""
     return f"NDArray({values}{shape}, dtype={array.dtype}, ctx={array.context})"
 

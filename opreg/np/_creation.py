@@ -1,6 +1,7 @@
 """Making arrays."""
 
 import math
+import numbers
 from typing import Any
 
 import numpy
@@ -54,11 +55,13 @@ def _from_python(obj: Any, dtype: Any, device: Context | None, plain: bool) -> N
         data = numpy.asarray(obj)
     except ValueError as error:
         raise ShapeError(f"asarray: nested lists must be of equal lengths: {error}") from None
-    if not plain and data.dtype.kind in "OSUMm" and (target is None or data.dtype.kind != "O"):
-        raise DTypeError(f"asarray: needs numbers, got a {type(obj).__name__} of {data.dtype}")
+    if data.dtype.kind in "OSUMm":
+        for item in data.flat:
+            if not isinstance(item, numbers.Number):
+                raise DTypeError(f"asarray: needs numbers, got {item!r}")
     if target is None:
         target = _DEFAULTS.get(data.dtype, data.dtype) if plain else data.dtype
-        target = dtypes.INT64 if target.kind == "O" else target
+        target = dtypes.INT64 if plain and target.kind == "O" else as_dtype(target)
     if data.dtype.kind == "c" and target.kind not in "cb":
         raise DTypeError(f"asarray: complex values do not fit {target}; take their real part first")
     try:
@@ -182,10 +185,10 @@ def arange(
 ) -> NDArray:
     """Count from `start` up to `stop`, which is left out. One argument is the stop."""
     given = (0, start, step) if stop is None else (start, stop, step)
-    first, last, stride = numbers = [_number("arange", value) for value in given]
-    if not stride or not all(isinstance(n, int | float) and math.isfinite(n) for n in numbers):
+    first, last, stride = bounds = [_number("arange", value) for value in given]
+    if not stride or not all(isinstance(n, int | float) and math.isfinite(n) for n in bounds):
         raise ArgumentError(f"arange: needs finite bounds and a step that is not 0, got {given}")
-    whole = all(isinstance(number, int) for number in numbers)
+    whole = all(isinstance(number, int) for number in bounds)
     target = _or(dtype, dtypes.INT64 if whole else FLOAT32)
     count = max(0, -((first - last) // stride) if whole else math.ceil((last - first) / stride))
     if not whole or target.kind not in "iu":

@@ -27,7 +27,11 @@ def _(grad: NDArray, out: NDArray) -> Any:
 @primitive("expm1", shape=same, dtype=rules.to_inexact, examples=_ANY)
 def expm1(x: Operand, /) -> Any:
     """Compute `exp(x) - 1`, accurately near zero."""
-    return numpy.expm1(x)
+    if x.dtype.kind != "c":
+        return numpy.expm1(x)
+    # NumPy's complex expm1 mishandles infinities, NaN and -0, which its exp gets right.
+    is_near = (numpy.abs(x.real) < 1) & (x != 0)
+    return numpy.where(is_near, numpy.expm1(x), numpy.exp(x) - 1)
 
 
 @expm1.gradient
@@ -49,7 +53,12 @@ def _(grad: NDArray, x: NDArray) -> Any:
 @primitive("log1p", shape=same, dtype=rules.to_inexact, examples=POSITIVE)
 def log1p(x: Operand, /) -> Any:
     """Compute `log(1 + x)`, accurately near zero."""
-    return numpy.log1p(x)
+    result = numpy.asarray(numpy.log1p(x))
+    if x.dtype.kind == "c":
+        # NumPy adds the 1 before it takes the real part's logarithm, which loses a small x.
+        near = numpy.log1p(x.real * (2 + x.real) + x.imag * x.imag) / 2
+        result.real = numpy.where(numpy.abs(x) < 0.5, near, result.real)
+    return result
 
 
 @log1p.gradient

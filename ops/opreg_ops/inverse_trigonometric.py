@@ -27,8 +27,8 @@ _ABOVE_ONE: dict[str, Any] = _ANY | {
     "examples": [example(numpy.array([[1.3, 2.0, 2.5], [7.0, 1.6, 4.2]]))]
 }
 
-# From here on 1 is lost beside a square even in float64, and the square still fits float32.
-_FAR = 2.0**28
+# From here on 1 is lost beside a number even in float64, and its square still fits float32.
+_FAR = 2.0**54
 
 
 def _is_far(x: NDArray, y: NDArray) -> NDArray:

@@ -3,8 +3,8 @@ import math
 
 import numpy
 import pytest
-from np.support import assert_same, gradients
 
+from np.support import assert_same, gradients
 from opreg import np
 
 SIZES = [0.0, 1e-30, 1e-5, 0.3, 0.5, 0.999, 1.0, 1.001, 1.5, 2.5, 8.0, 30.0, 89.0, 1e9, 1e30]
@@ -47,6 +47,13 @@ def test_functions_of_two(device, name, dtype):
     expected = reference(name, x.asnumpy()[:, None], x.asnumpy())
     eps = 0 if name in ("copysign", "nextafter") else 2 * numpy.finfo(dtype).eps
     assert_same(getattr(np, name)(x[:, None], x), expected, rtol=eps, atol=eps)
+
+
+def test_complex_log1p_and_expm1_at_their_extremes():
+    small = np.asarray([1e-20 + 2e-20j], "complex128")
+    assert np.log1p(small).tolist() == np.expm1(small).tolist() == [1e-20 + 2e-20j]
+    ends = np.asarray([complex(math.inf, 0), complex(-math.inf, math.nan)])
+    assert np.expm1(ends).tolist() == [math.inf, -1]
 
 
 def test_powers_of_the_base_have_whole_logarithms(device):

@@ -3,9 +3,9 @@ import inspect
 
 import numpy
 import pytest
-from np.support import assert_same, gradients
 
 import opreg
+from np.support import assert_same, gradients
 from opreg import errors, np
 
 DATA = numpy.random.default_rng(0).integers(-3, 4, (3, 4, 2)).astype("float64")
@@ -137,7 +137,13 @@ def test_views_write_through(device, view_of):
 
 @pytest.mark.parametrize(
     "copy_of",
-    [np.array, np.flip, np.positive, lambda x: np.reshape(x, 2, copy=True), lambda x: np.tile(x, 1)],
+    [
+        np.array,
+        np.flip,
+        np.positive,
+        lambda x: np.reshape(x, 2, copy=True),
+        lambda x: np.tile(x, 1),
+    ],
 )
 def test_other_results_do_not(device, copy_of):
     x = np.zeros(2, device=device)

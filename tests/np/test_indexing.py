@@ -1,8 +1,8 @@
 import numpy
 import pytest
-from np.support import assert_same, gradients
 
 import opreg
+from np.support import assert_same, gradients
 from opreg import errors, np
 
 

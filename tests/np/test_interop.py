@@ -3,9 +3,9 @@ import pickle
 
 import numpy
 import pytest
-from np.support import assert_same
 
 import opreg
+from np.support import assert_same
 from opreg import autograd, np
 from opreg.backend import DTYPES
 
