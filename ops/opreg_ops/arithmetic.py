@@ -120,8 +120,9 @@ def remainder(x1: Operand, x2: Operand, /) -> Any:
 
 
 @remainder.gradient
-def _(grad: NDArray, x1: NDArray, x2: NDArray) -> Any:
-    return grad, lambda: -grad * floor_divide(x1, x2)
+def _(grad: NDArray, out: NDArray, x1: NDArray, x2: NDArray) -> Any:
+    # An infinite remainder is x2 added once, though `floor_divide` gives -0 there.
+    return grad, lambda: -grad * comparison.where(abs(out) == numpy.inf, -1, floor_divide(x1, x2))
 
 
 def _magnitude_dtype(dtype: DType) -> DType:

@@ -126,7 +126,7 @@ def acosh(x: Operand, /) -> NDArray:
 
 @acosh.gradient
 def _(grad: NDArray, x: NDArray) -> Any:
-    x = widened(x)
+    x = x if x.dtype.kind == "c" else abs(widened(x))
     return grad / conjugated(sqrt(x - 1) * sqrt(x + 1))
 
 

@@ -1,6 +1,7 @@
 """Reductions and running totals beyond the sum and the maximum."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from opreg_ops import (
     creation,
     exponential,
     logarithms,
+    logic,
     reductions,
     shapes,
 )
@@ -163,10 +165,12 @@ def argmin(x: NDArray, /, *, axis: int | None = None, keepdims: bool = False) ->
     return argmax(comparison.reversed_order(x), axis=axis, keepdims=keepdims)
 
 
-def _along(scan: Callable[[NDArray], NDArray], x: NDArray, axis: int) -> NDArray:
-    axis %= x.ndim
-    block = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
-    return shapes.reshape(scan(shapes.reshape(x, shape=block)), shape=x.shape)
+def _along(axis: int, scan: Callable[..., NDArray], *arrays: NDArray) -> NDArray:
+    """Apply a scan of the middle axis of three to any axis."""
+    shape = arrays[0].shape
+    axis %= len(shape)
+    block = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+    return shapes.reshape(scan(*(shapes.reshape(x, shape=block) for x in arrays)), shape=shape)
 
 
 _RUNNING: dict[str, Any] = {
@@ -179,7 +183,7 @@ _RUNNING: dict[str, Any] = {
 @composite("cumulative_sum", **_RUNNING)
 def cumulative_sum(x: NDArray, /, *, axis: int = 0) -> NDArray:
     """Take running sums along an axis. Integers and booleans add up in 64 bits."""
-    return _along(reductions.scan_sum, x, axis)
+    return _along(axis, reductions.scan_sum, x)
 
 
 @cumulative_sum.gradient
@@ -188,10 +192,10 @@ def _(grad: NDArray, *, axis: int) -> Any:
     return cumulative_sum(grad[backwards], axis=axis)[backwards]
 
 
-def _running_products(block: NDArray) -> NDArray:
+def _running_products(block: NDArray, times: Callable[..., NDArray] = operator.mul) -> NDArray:
     reach = 1
     while reach < block.shape[1]:
-        block = shapes.concat(block[:, :reach], block[:, :-reach] * block[:, reach:], axis=1)
+        block = shapes.concat(block[:, :reach], times(block[:, :-reach], block[:, reach:]), axis=1)
         reach *= 2
     return block
 
@@ -199,4 +203,30 @@ def _running_products(block: NDArray) -> NDArray:
 @composite("cumulative_prod", **_RUNNING)
 def cumulative_prod(x: NDArray, /, *, axis: int = 0) -> NDArray:
     """Take running products along an axis. Integers and booleans multiply in 64 bits."""
-    return _along(_running_products, widened(x), axis).astype(x.dtype)
+    return _along(axis, _running_products, widened(x)).astype(x.dtype)
+
+
+def _absorbing_product(first: NDArray, second: NDArray) -> NDArray:
+    """Multiply so that a zero cuts off even an infinity."""
+    cut = (first == 0) | (second == 0)
+    first, second = (comparison.where(cut & ~logic.isfinite(x), 0, x) for x in (first, second))
+    return first * second
+
+
+def _running_products_gradient(grad: NDArray, x: NDArray) -> NDArray:
+    """Multiply what comes before each element by `after[i] = grad[i] + x[i + 1] * after[i + 1]`."""
+    ones = creation.full(scalar_like(1, x), shape=x[:, :1].shape)
+    before = _running_products(shapes.concat(ones, x[:, :-1], axis=1), _absorbing_product)
+    after, factors, reach = grad, x[:, 1:], 1
+    while reach < x.shape[1]:
+        longer = after[:, :-reach] + _absorbing_product(factors, after[:, reach:])
+        after = shapes.concat(longer, after[:, -reach:], axis=1)
+        factors = _absorbing_product(factors[:, :-reach], factors[:, reach:])
+        reach *= 2
+    return _absorbing_product(before, after)
+
+
+@cumulative_prod.gradient
+def _(grad: NDArray, x: NDArray, *, axis: int) -> Any:
+    factors = complex_parts.conjugated(widened(x))
+    return _along(axis, _running_products_gradient, widened(grad), factors)
