@@ -111,7 +111,9 @@ def elementwise_group(call: Call) -> Group | None:
         call.name, outputs[0].dtype, tuple(spec.dtype for spec in specs)
     ):
         return None
-    return _single(call, [Layout.whole(s.shape).broadcast(outputs[0].shape) for s in specs], call.name)
+    return _single(
+        call, [Layout.whole(s.shape).broadcast(outputs[0].shape) for s in specs], call.name
+    )
 
 
 def strided_group(call: Call) -> Group:

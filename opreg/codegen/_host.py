@@ -182,7 +182,9 @@ class _Writer:
             keep = f"((KERNEL_totals *)work->extra)[part] = (KERNEL_totals){{{fields}}};"
             return _block("for (i64 part = begin; part < end; part++)", [*start, *loop, keep])
         if self.across:
-            row = _block("for (i64 block = 0; block < blocks; block++)", self._extent() + self._row())
+            row = _block(
+                "for (i64 block = 0; block < blocks; block++)", self._extent() + self._row()
+            )
             piece += start + self._serially(row)
             for total in self.totals:
                 target = self._pointer(total.number, self.shared)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -20,6 +18,7 @@ from opreg.core.layout import Layout
 from opreg.core.methods import Methods
 from opreg.core.registry import backend_of
 from opreg.core.rules import normalize_axes
+from opreg.core.shape_codes import full_shape
 from opreg.core.state import current
 
 if TYPE_CHECKING:
@@ -147,10 +146,12 @@ class NDArray(Methods):
 
     # Views
 
-    def reshape(self, *sizes: Any, shape: Sequence[int] | None = None) -> NDArray:
-        """Return a view of another shape. -1 is inferred, and 0 keeps that axis's size."""
+    def reshape(
+        self, *sizes: Any, shape: Sequence[int] | None = None, reverse: bool = False
+    ) -> NDArray:
+        """Return a view of another shape. -1 is inferred; 0, -2, -3 and -4 are as in MXNet."""
         given = shape if shape is not None else _unpacked(sizes)
-        return views.reshaped(self, _full_shape(given, self._spec))
+        return views.reshaped(self, full_shape(given, self._spec.shape, reverse))
 
     def transpose(self, *order: Any, axes: Sequence[int] | None = None) -> NDArray:
         """Return a view with the axes permuted; by default, reversed."""
@@ -287,25 +288,6 @@ class NDArray(Methods):
 
 def _unpacked(values: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 and not hasattr(values[0], "__index__") else values
-
-
-def _full_shape(given: Any, spec: Spec) -> Shape:
-    try:
-        sizes = list(map(operator.index, given if isinstance(given, Sequence) else (given,)))
-    except TypeError:
-        raise ArgumentError(f"reshape: a shape is a tuple of integers, not {given!r}") from None
-    # For an empty array 0 means zero, as in NumPy, unless a -1 leaves only MXNet's reading.
-    if 0 in sizes and (spec.size or -1 in sizes):
-        kept = dict(enumerate(spec.shape))
-        sizes = [size or kept.get(axis, 0) for axis, size in enumerate(sizes)]
-    if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
-        sizes[sizes.index(-1)] = spec.size // known
-    if math.prod(sizes) != spec.size or min(sizes, default=0) < 0:
-        raise ShapeError(
-            f"reshape: an array of shape {spec.shape} has {spec.size} elements, "
-            f"which do not fill shape {given}"
-        )
-    return tuple(sizes)
 
 
 def wrap(buffer: Buffer, spec: Spec, node: Node | None = None) -> NDArray:

@@ -1,5 +1,7 @@
 """The errors that opreg raises. Each is also the built-in exception that NumPy users expect."""
 
+import numpy
+
 
 class OpregError(Exception):
     """Base class of every error that opreg raises on purpose."""
@@ -51,3 +53,15 @@ class AutogradError(OpregError, RuntimeError):
 
 class TraceError(OpregError, RuntimeError):
     """Code that is being traced into a graph did something that a graph cannot hold."""
+
+
+class LinAlgError(OpregError, numpy.linalg.LinAlgError):
+    """A matrix is singular, or not positive definite."""
+
+
+class CheckpointError(OpregError, ValueError):
+    """A file is damaged, is of another format, or does not fit what it is loaded into."""
+
+
+class DistributedError(OpregError, RuntimeError):
+    """The ranks of an MPI job disagree, or one has left."""

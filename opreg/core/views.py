@@ -164,7 +164,9 @@ def may_overwrite(array: NDArray) -> bool:
     if sys.getrefcount(array._buf) != 2:  # The array's reference, and this call's.
         return False
     buffer = array._buf
-    return buffer.__class__ is not trace.Value and backend_of(array._spec.context).is_private(buffer)
+    return buffer.__class__ is not trace.Value and backend_of(array._spec.context).is_private(
+        buffer
+    )
 
 
 def _replace(array: NDArray, value: NDArray) -> None:

@@ -50,7 +50,9 @@ def _node_job(node: Node, schedule: Schedule) -> Job:
     reads = tuple(x.base for x in node.inputs)
     layouts = tuple(map(layout_of, node.inputs))
     if node.kind is Kind.MATMUL:
-        call = Call("matmul", tuple(x.spec for x in node.inputs), (node.spec,), {}, node.spec.context)
+        call = Call(
+            "matmul", tuple(x.spec for x in node.inputs), (node.spec,), {}, node.spec.context
+        )
         return Job(call.name, call.context, Routine(call, layouts), reads, (node,))
     step: Step = node.detail
     writes: tuple[Node | None, ...] = (node,)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from opreg.codegen import Fuser, Group, Linker, Run, Task
-from opreg.core import host, views
+from opreg.core import host
 from opreg.core.backend import Buffer, Kernel
 from opreg.core.context import Context
 from opreg.core.errors import TraceError
 from opreg.core.layout import Layout
-from opreg.core.registry import backend_of
 from opreg.core.resolve import Step
 from opreg.core.state import current, quiet
 from opreg.graph import passes, script

@@ -146,7 +146,11 @@ class Program:
         return Plan(leaves, outputs, self._lowering.fuser), reached
 
     def whole_key(self) -> tuple[tuple[int, ...], tuple[bool, ...], bool]:
-        return (_GIVEN,) * len(self._tracked), tuple(t.node is not None for t in self._inputs), False
+        return (
+            (_GIVEN,) * len(self._tracked),
+            tuple(t.node is not None for t in self._inputs),
+            False,
+        )
 
     def backward_plan(self) -> Plan | None:
         return None if self._whole is None else self.derived(*self.whole_key())[0]

@@ -58,7 +58,8 @@ class Schedule:
     def _must_be_stored(self, node: Node) -> bool:
         shape = node.spec.shape
         return node.kind is Kind.REDUCE or any(
-            reader.kind not in _LOOPED or _domain(reader) != shape for reader in self.consumers[node]
+            reader.kind not in _LOOPED or _domain(reader) != shape
+            for reader in self.consumers[node]
         )
 
     def _is_ready(self, node: Node) -> bool:

@@ -4,17 +4,21 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Collection, Mapping
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import numpy
 
 from opreg.backend import DTYPES, Backend, Call
+from opreg.errors import DeviceError
 from opreg_cpu_numpy import kernels
 from opreg_cpu_numpy.kernels.shapes import window
 from opreg_cpu_numpy.table import FACTORIES, Array, Kernel
 
+if TYPE_CHECKING:
+    from opreg_cpu_numpy.compiled.linker import CLinker
+
 _DTYPES = frozenset(DTYPES)
-_HOST_MEMORY = (1, 3)  # DLPack's codes for ordinary and for pinned memory.
 
 
 class CpuBackend(Backend):
@@ -88,11 +92,22 @@ class CpuBackend(Backend):
     def exportable(self, buffer: Array) -> Array:
         return buffer
 
-    def from_dlpack(self, source: Any) -> Array | None:
-        return numpy.from_dlpack(source) if source.__dlpack_device__()[0] in _HOST_MEMORY else None
+    def fuser(self, device_id: int) -> Any:
+        linker = _linker()
+        return None if isinstance(linker, DeviceError) else linker
 
     def details(self) -> Mapping[str, str]:
-        return {"numpy": numpy.__version__}
+        linker = _linker()
+        if isinstance(linker, DeviceError):
+            return {"numpy": numpy.__version__, "kernels": f"not compiled, because {linker}"}
+        return {"numpy": numpy.__version__, **linker.runtime.details()}
+
+
+@cache
+def _linker() -> "CLinker | DeviceError":
+    from opreg_cpu_numpy.compiled import linker  # Eager programs never pay for this.
+
+    return linker.start()
 
 
 def _unboxed(result: Any) -> Any:

@@ -14,6 +14,7 @@ import numpy
 from opreg.backend import Spec
 from opreg.codegen import c_library
 from opreg.errors import DeviceError
+from opreg_cpu_numpy.compiled import cache
 from opreg_cpu_numpy.compiled.toolchain import Toolchain
 from opreg_cpu_numpy.table import Kernel
 
@@ -87,6 +88,17 @@ class Runtime:
             ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
         )
         self._new_function: Any = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+
+    def details(self) -> dict[str, str]:
+        has_vector_math = "-lmvec" in self.toolchain.flags
+        return {
+            "kernels": f"compiled with {self.toolchain.command[0]}",
+            "vector math": "glibc's libmvec" if has_vector_math else "exp and tanh only",
+            "matrix products": "NumPy's BLAS, "
+            + ("directly" if self.has_blas else "through NumPy"),
+            "threads": "shared with BLAS" if self.shares_threads else "started for each long loop",
+            "kernel cache": str(cache.folder() or "none: no private, writable folder"),
+        }
 
     def function(self, program: Sequence[int], outputs: Sequence[Spec]) -> Kernel:
         """Return a built-in function that runs a program; runtime.c gives the format."""
