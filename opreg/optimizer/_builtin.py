@@ -31,15 +31,15 @@ class _WithMomentum(FormulaOptimizer):
             "rate": rate,
             "decay": decay or None,
             "clip": self.clip_gradient,
-            "momentum": self.momentum,
+            "momentum": self.momentum or None,
         }
 
     def _formula(self, weight: NDArray, grad: NDArray, *state: NDArray, **numbers: Any) -> Arrays:
         descent = numbers["rate"] * _decayed(
             _clipped(grad, numbers["clip"]), weight, numbers["decay"]
         )
-        if not state:
-            return (weight - descent,)
+        if numbers["momentum"] is None or not state:
+            return weight - descent, *(-descent for _ in state)
         velocity = numbers["momentum"] * state[0] - descent
         return weight + self._move(velocity, descent, numbers["momentum"]), velocity
 

@@ -1,16 +1,17 @@
 """Optimizers whose update is a pure formula, so that a graph can hold it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from opreg.core import host
+from opreg.core import backward, host
+from opreg.core.context import spec_of
+from opreg.graph import arguments
 from opreg.core.array import NDArray
 from opreg.core.dtypes import FLOAT32, DType, kind
 from opreg.core.state import Scope
 from opreg.optimizer._base import HALVES, Optimizer
 from opreg_ops import complex_parts
 from opreg_ops.common import real_dtype
-from opreg_ops.creation import zeros_like
 
 # The numbers of one update, by name. None leaves a term out of the formula.
 Coefficients: TypeAlias = dict[str, float | None]
@@ -19,7 +20,7 @@ Arrays: TypeAlias = tuple[NDArray, ...]
 
 def working_dtype(dtype: DType) -> DType:
     """Return the real dtype that the update of such a weight is computed in."""
-    return FLOAT32 if dtype in HALVES else real_dtype(dtype)
+    return real_dtype(state_dtype(dtype))
 
 
 def leaves(state: Any) -> list[NDArray]:
@@ -31,10 +32,18 @@ def leaves(state: Any) -> list[NDArray]:
     return [state] if isinstance(state, NDArray) else []
 
 
+def mapped(change: Callable[[NDArray], NDArray], state: Any) -> Any:
+    """Return a copy of an optimizer's state, with each array changed."""
+    return arguments.rebuild(state, map(change, leaves(state)))
+
+
+def state_dtype(dtype: DType) -> DType:
+    """Half precision would lose small squares, so such a weight's state is float32."""
+    return FLOAT32 if dtype in HALVES else dtype
+
+
 def zeros_for(weight: NDArray) -> NDArray:
-    """Return a state array. Half precision would lose small squares, so it gets float32."""
-    weight = weight.detach()
-    return zeros_like(weight.astype(FLOAT32) if weight.dtype in HALVES else weight)
+    return backward.zeros(spec_of(weight.shape, state_dtype(weight.dtype), weight.context))
 
 
 class FormulaOptimizer(Optimizer):

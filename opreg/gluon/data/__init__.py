@@ -1,0 +1,16 @@
+"""Datasets, and loading them in batches."""
+
+from opreg.gluon.data._datasets import ArrayDataset, Dataset, SimpleDataset
+from opreg.gluon.data._loader import DataLoader
+from opreg.gluon.data._samplers import BatchSampler, RandomSampler, Sampler, SequentialSampler
+
+__all__ = [
+    "ArrayDataset",
+    "BatchSampler",
+    "DataLoader",
+    "Dataset",
+    "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
+    "SimpleDataset",
+]
