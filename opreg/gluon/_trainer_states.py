@@ -148,7 +148,7 @@ def _scheduler(path: storage.FilePath, saved: Any, own: Any) -> tuple[Any, dict[
 def _matched(
     path: storage.FilePath, entries: Sequence[Any], parameters: Sequence[Parameter]
 ) -> Sequence[Any]:
-    """Pair by name if the names agree. A model that is built again gets others, so else by order."""
+    """Pair by name, or else by order: a model that is built again gets other names."""
     if len(entries) != len(parameters):
         raise storage.refusal(
             path,

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from opreg.core import backward, host
-from opreg.core.context import spec_of
-from opreg.graph import arguments
 from opreg.core.array import NDArray
+from opreg.core.context import spec_of
 from opreg.core.dtypes import FLOAT32, DType, kind
 from opreg.core.state import Scope
+from opreg.graph import arguments
 from opreg.optimizer._base import HALVES, Optimizer
 from opreg_ops import complex_parts
 from opreg_ops.common import real_dtype

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import attrs
 
-
 from opreg.core import host, views
 from opreg.core.array import NDArray
 from opreg.core.context import Context, Shape

@@ -64,7 +64,9 @@ class DataLoader:
             if shuffle and sampler is not None:
                 raise ArgumentError("DataLoader: a sampler decides the order; leave out shuffle")
             if shuffle:
-                sampler = RandomSampler(len(dataset), 0 if seed is None and num_shards > 1 else seed)
+                sampler = RandomSampler(
+                    len(dataset), 0 if seed is None and num_shards > 1 else seed
+                )
             elif sampler is None:
                 sampler = SequentialSampler(len(dataset))
             batch_sampler = BatchSampler(sampler, batch_size, last_batch or "keep")
