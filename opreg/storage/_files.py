@@ -12,17 +12,13 @@ import numpy
 from opreg.core import host, trace
 from opreg.core.array import NDArray
 from opreg.core.context import cpu
-from opreg.core.errors import ArgumentError, OpregError
+from opreg.core.errors import ArgumentError, CheckpointError
 from opreg.core.files import replacing
 from opreg.storage import _params, _safetensors
 from opreg.storage._contents import MAX_HEADER_BYTES, Contents, Malformed
 
 FilePath: TypeAlias = str | os.PathLike[str]
 Loaded: TypeAlias = dict[str, NDArray] | list[NDArray]
-
-
-class CheckpointError(OpregError, ValueError):
-    """A file is truncated, damaged, of another format, or does not fit what it is loaded into."""
 
 
 def refusal(path: FilePath, cause: str) -> CheckpointError:
