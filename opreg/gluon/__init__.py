@@ -1,5 +1,6 @@
 """Neural networks: blocks, layers, losses and training."""
 
+from opreg.gluon import data, utils
 from opreg.gluon._parameter import (
     Constant,
     DeferredInitializationError,
@@ -7,6 +8,7 @@ from opreg.gluon._parameter import (
     ParameterError,
 )
 from opreg.gluon._parameter_dict import ParameterDict
+from opreg.gluon._trainer import Trainer
 
 __all__ = [
     "Constant",
@@ -14,4 +16,7 @@ __all__ = [
     "Parameter",
     "ParameterDict",
     "ParameterError",
+    "Trainer",
+    "data",
+    "utils",
 ]
