@@ -69,8 +69,7 @@ def _elu(x: NDArray, alpha: float) -> NDArray:
 
 def _elu_slope(x: NDArray, alpha: float) -> NDArray:
     # The input is masked too, so that higher orders never see the exponential overflow.
-    positive = x > 0
-    return comparison.where(positive, 1, alpha * exponential.exp(comparison.where(positive, 0, x)))
+    return comparison.where(x > 0, 1, alpha * exponential.exp(comparison.where(x >= 0, 0, x)))
 
 
 @composite("elu", shape=same, dtype=rules.to_floating, examples=[example((3, 4), alpha=0.5), *_ANY])
