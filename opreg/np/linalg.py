@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from opreg.core.array import NDArray
-from opreg.core.errors import ShapeError
+from opreg.core.errors import LinAlgError, ShapeError
 from opreg.core.rules import normalize_axes
 from opreg.np import matmul, matrix_transpose, tensordot, vecdot
 from opreg_ops.linalg import determinants, products, spectral, triangular
 from opreg_ops.linalg.determinants import det
-from opreg_ops.linalg.matrices import LinAlgError
 from opreg_ops.linalg.norms import matrix_norm, vector_norm
 from opreg_ops.linalg.products import cross, diagonal, outer, trace
 from opreg_ops.linalg.solving import inv, solve

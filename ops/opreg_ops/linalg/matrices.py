@@ -6,13 +6,9 @@ from typing import Any
 import numpy
 
 from opreg import NDArray, rules
-from opreg.errors import ArgumentError, DTypeError, OpregError, ShapeError
+from opreg.errors import ArgumentError, DTypeError, ShapeError
 from opreg_ops import comparison, complex_parts, creation, reductions
 from opreg_ops.common import DType, Shape, accumulator, real_dtype
-
-
-class LinAlgError(OpregError, numpy.linalg.LinAlgError):
-    """A matrix is singular, or not positive definite."""
 
 
 def matrix_shape(x: Shape) -> Shape:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 from opreg import NDArray, composite, example, primitive, rules
-from opreg.errors import DTypeError, ShapeError
+from opreg.errors import DTypeError, LinAlgError, ShapeError
 from opreg.extend import require
 from opreg_ops import comparison, manipulation, shapes
 from opreg_ops.common import BOOL, DType, Operand, Shape
@@ -81,7 +81,7 @@ def _checked_solution(a: NDArray, b: NDArray) -> NDArray:
     x = require(
         matrices.nowhere(singular),
         x,
-        error=matrices.LinAlgError,
+        error=LinAlgError,
         message="the matrix is singular; use pinv(), or add a multiple of the identity",
     )
     return rounded(x, a)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy
 
 from opreg import NDArray, composite, example, primitive, rules
-from opreg.errors import ArgumentError, ShapeError
+from opreg.errors import ArgumentError, LinAlgError, ShapeError
 from opreg.extend import require
 from opreg_ops import comparison, creation, shapes
 from opreg_ops.common import Operand, Shape
@@ -58,7 +58,7 @@ def cholesky(x: NDArray, /, *, upper: bool = False) -> NDArray:
     lower = require(
         matrices.nowhere(lower != lower),
         lower,
-        error=matrices.LinAlgError,
+        error=LinAlgError,
         message="the matrix is not positive definite; check that it is finite and symmetric, "
         "or add a multiple of the identity",
     )
