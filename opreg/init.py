@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 import numpy
 
-import opreg
+from opreg import random, storage
 from opreg.core.array import NDArray
 from opreg.core.dtypes import FLOAT32, FLOAT64
 from opreg.core.errors import ArgumentError, ShapeError
@@ -119,7 +119,7 @@ def _choice(what: str, value: str, *choices: str) -> str:
 
 def _draw(arr: NDArray, scale: float, *, uniform: bool) -> None:
     dtype = FLOAT64 if arr.dtype == FLOAT64 else FLOAT32
-    sample = opreg.random.uniform if uniform else opreg.random.normal
+    sample = random.uniform if uniform else random.normal
     arr[...] = sample(-scale if uniform else 0, scale, arr.shape, dtype=dtype, ctx=arr.context)
 
 
@@ -288,8 +288,6 @@ class Load(Initializer):
         verbose: bool = False,
     ) -> None:
         super().__init__()
-        from opreg import storage
-
         arrays = param if isinstance(param, Mapping) else storage.load(param)
         if not isinstance(arrays, Mapping):
             raise ArgumentError(f"Load: {param} holds arrays without names; save a dict")

@@ -180,7 +180,7 @@ class Block:
         return self
 
     def hybridize(self, active: bool = True, **kwargs: Any) -> None:
-        """Run every `HybridBlock` in this one as a graph. MXNet's flags change nothing."""
+        """Run every `HybridBlock` in this one as a graph. Options are `CachedOp`'s flags."""
         for child in self._children.values():
             child.hybridize(active, **kwargs)
 
@@ -380,6 +380,9 @@ class Block:
         calls: list[tuple[Block, Any]] = []
         with contextlib.ExitStack() as hooks, predict_mode():
             for block in dict.fromkeys(self._walk()):
+                # Hooks would make a graph run eagerly in any case, with a warning.
+                hooks.callback(vars(block).update, _graph=block._graph)
+                vars(block)["_graph"] = None
                 hooks.enter_context(
                     block.register_forward_hook(lambda b, _, y: calls.append((b, y)))
                 )

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
+from opreg import storage
 from opreg.core import trace, views
 from opreg.core.array import NDArray
 from opreg.core.context import Context
@@ -18,14 +19,10 @@ _NAMES_SHOWN = 6
 
 
 def save(filename: str | os.PathLike[str], parameters: Mapping[str, Parameter]) -> None:
-    from opreg import storage
-
     storage.save(filename, {name: parameter._reduce() for name, parameter in parameters.items()})
 
 
 def read(filename: str | os.PathLike[str]) -> dict[str, NDArray]:
-    from opreg import storage
-
     arrays = storage.load(filename)
     if arrays and not isinstance(arrays, dict):
         raise ArgumentError(

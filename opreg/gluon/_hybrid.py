@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from opreg import nd
@@ -18,8 +19,19 @@ class HybridBlock(Block):
     `F` is `opreg.nd` and the block's own parameters arrive as arrays, by attribute name.
     """
 
+    _graph: CachedOp | None = None
+
+    @property
+    def cached_op(self) -> CachedOp | None:
+        """The block's `CachedOp` while it is hybridized; its `plan()` shows the latest call."""
+        return self._graph
+
     def hybridize(self, active: bool = True, **kwargs: Any) -> None:
-        self._graph = CachedOp(self._run) if active else None
+        # MXNet's `clear` asks for what always happens here, and `backend=None` for nothing.
+        flags = {k: v for k, v in kwargs.items() if k != "clear" and v is not None}
+        run: Any = partial(self._run)
+        run.__qualname__ = f"{type(self).__name__} {self.name!r}"  # For the graph's warnings.
+        self._graph = CachedOp(run, flags) if active else None
         # Children's graphs serve when they are called alone, or when this block must run eagerly.
         super().hybridize(active, **kwargs)
 
@@ -39,9 +51,3 @@ class HybridBlock(Block):
         raise NotImplementedError(
             f"{type(self).__name__} must define forward() or hybrid_forward()"
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_graph": self._graph is not None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _graph=CachedOp(self._run) if state["_graph"] else None)
