@@ -7,7 +7,6 @@ The generator is Threefry-2x32 with 20 rounds (Salmon et al., "Parallel random n
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy
 
 from opreg import NDArray, composite, example, rules
@@ -22,6 +21,7 @@ _UINT32: DType = numpy.dtype("uint32")
 _WORD = 2**32 - 1
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
+_DIGITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
 def drawn_shape(key: Shape, *, shape: Shape) -> Shape:
@@ -123,7 +123,7 @@ _FLOATS = [
 def uniform(key: NDArray, /, *, shape: Shape = (), dtype: Any = "float32") -> NDArray:
     """Draw from [0, 1), on the finest even grid that `dtype` holds."""
     target = rules.as_dtype(dtype)
-    digits = int(ml_dtypes.finfo(target).nmant) + 1
+    digits = _DIGITS[target.name]
     if digits > 32:
         high, low = _words(key, shape, 2, INT64)
         whole = (high << (digits - 32)) | (low >> (64 - digits))

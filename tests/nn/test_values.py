@@ -225,6 +225,8 @@ def test_a_query_that_sees_nothing_gives_zeros(mask):
     )
     assert_array_equal(value, [[1, 2], [0, 0]])
     assert_array_equal(slope, [[1, 1], [0, 0]])
+    x = array([[1, 2], [3, 4]])
+    assert nn.attention.attention_weights(x, x, mask).tolist() == [[1, 0], [0, 0]]
 
 
 def test_causal_attention_averages_the_past():

@@ -42,6 +42,29 @@ def _masked(scores: NDArray, mask: NDArray) -> NDArray:
     return comparison.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask
 
 
+def _weights(
+    q: NDArray, k: NDArray, mask: NDArray | None, causal: bool, scale: float | None
+) -> tuple[NDArray, NDArray | None]:
+    """Return the weights, and which queries see no key, if there can be any.
+
+    Those are shown every key, so that no NaN ever arises. The caller zeroes their rows.
+    """
+    scores = (q * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)) @ k.mT
+    if mask is None or not (scores.size and mask.size):
+        scores = _masked(scores, _with_causality(None, scores)) if causal else scores
+        return classification.softmax(scores), None
+    mask = mask if mask.dtype == BOOL else mask.astype(scores.dtype, copy=False)
+    mask = _with_causality(mask, scores) if causal else mask
+    best = mask.detach().max(axis=-1, keepdims=True) if mask.ndim else mask
+    blind = ~best if mask.dtype == BOOL else best == -math.inf
+    mask = mask | blind if mask.dtype == BOOL else comparison.where(blind, 0, mask)
+    return classification.softmax(_masked(scores, mask)), blind
+
+
+def _zeroed(x: NDArray, blind: NDArray | None) -> NDArray:
+    return x if blind is None else comparison.where(blind, 0, x)
+
+
 @composite(
     "scaled_dot_product_attention",
     shape=_attention_shape,
@@ -69,19 +92,20 @@ def scaled_dot_product_attention(
     """
     dtype = rules.result_type(q.dtype, k.dtype, v.dtype)
     q, k, v = (x.astype(accumulator(dtype), copy=False) for x in (q, k, v))
-    scores = (q * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)) @ k.mT
-    if mask is None or not scores.size:
-        scores = _masked(scores, _with_causality(None, scores)) if causal else scores
-        return (classification.softmax(scores) @ v).astype(dtype, copy=False)
-    mask = mask if mask.dtype == BOOL else mask.astype(scores.dtype, copy=False)
-    mask = _with_causality(mask, scores) if causal else mask
-    best = mask.detach().max(axis=-1, keepdims=True) if mask.ndim else mask
-    # A query that sees nothing is shown everything and then zeroed, so no NaN ever arises.
-    if mask.dtype == BOOL:
-        blind = ~best
-        mask = mask | blind
-    else:
-        blind = best == -math.inf
-        mask = comparison.where(blind, 0, mask)
-    mixed = classification.softmax(_masked(scores, mask)) @ v
-    return comparison.where(blind, 0, mixed).astype(dtype, copy=False)
+    weights, blind = _weights(q, k, mask, causal, scale)
+    return _zeroed(weights @ v, blind).astype(dtype, copy=False)
+
+
+def attention_weights(
+    q: NDArray,
+    k: NDArray,
+    mask: NDArray | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+) -> NDArray:
+    """Return what attention multiplies `v` by, for layers that apply dropout to it."""
+    dtype = _attention_dtype(q.dtype, k.dtype, k.dtype, None if mask is None else mask.dtype)
+    _attention_shape(q.shape, k.shape, k.shape, None if mask is None else mask.shape)
+    q, k = (x.astype(accumulator(dtype), copy=False) for x in (q, k))
+    return _zeroed(*_weights(q, k, mask, causal, scale)).astype(dtype, copy=False)

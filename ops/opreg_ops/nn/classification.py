@@ -1,6 +1,5 @@
 """From scores to probabilities and losses."""
 
-import math
 from typing import Any
 
 import numpy
@@ -95,7 +94,7 @@ def _loss_shape(logits: Shape, labels: Shape, *, axis: int) -> Shape:
             f"logits of shape {logits} with classes on axis {axis} need labels of shape "
             f"{samples}, not {labels}"
         )
-    if not logits[axis] and math.prod(samples):
+    if not logits[axis] and 0 not in samples:
         raise ShapeError(f"logits of shape {logits} have no classes on axis {axis}")
     return samples
 

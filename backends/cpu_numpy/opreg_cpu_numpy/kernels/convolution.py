@@ -84,8 +84,9 @@ class _Convolution:
         for windows, columns in self._bands(frame):
             terms = product(filters, heads[..., columns]).reshape(windows.shape)
             for place in itertools.product(*map(range, self.weight[2:])):
-                target = windows[:, *place]
-                target += terms[:, *place]
+                index: Any = (slice(None), *place)
+                target = windows[index]
+                target += terms[index]
         return frame[self.inner]
 
     def weight_grad(self, head: Array, x: Array) -> Array:
