@@ -27,11 +27,14 @@ def arrays_of(name: str, arrays: Iterable[object]) -> list[NDArray]:
     return found
 
 
+def is_several(given: object) -> bool:
+    return isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
+
+
 def integers_of(name: str, given: Any) -> tuple[int, ...]:
     """Return one integer or several as a tuple."""
-    several = isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
     try:
-        return tuple(map(operator.index, given if several else (given,)))
+        return tuple(map(operator.index, given if is_several(given) else (given,)))
     except TypeError:
         raise ArgumentError(f"{name}: needs an integer or several, not {given!r}") from None
 

@@ -232,7 +232,7 @@ def eye(
 ) -> NDArray:
     """Make a matrix with ones on diagonal `k` and zeros elsewhere."""
     rows, columns = shape_of("eye", (n_rows, n_rows if n_cols is None else n_cols))
-    values = numpy.eye(rows, columns, *integers_of("eye", k), dtype=bool)
+    values = numpy.eye(rows, columns, *integers_of("eye", k), dtype=dtypes.BOOL)
     return host.from_host(values, _or(dtype, FLOAT32), device)
 
 

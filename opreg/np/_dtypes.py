@@ -106,7 +106,7 @@ def finfo(type: Any, /) -> FloatLimits:
     dtype = _dtype_of(type)
     if not core.is_inexact(dtype):
         raise DTypeError(f"finfo: {dtype} is not a floating-point dtype; use iinfo()")
-    found = ml_dtypes.finfo(dtype)
+    found = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     eps, high, low, tiny = map(float, (found.eps, found.max, found.min, found.smallest_normal))
     return FloatLimits(found.bits, eps, high, low, tiny, as_dtype(found.dtype))
 

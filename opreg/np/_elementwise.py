@@ -29,7 +29,7 @@ def isclose(
     first, second = arithmetic.multiply(x1, 1.0), x2 * 1.0
     gap = arithmetic.abs(first - second)
     close = comparison.equal(x1, x2) | ((gap <= atol + rtol * abs(second)) & logic.isfinite(gap))
-    return close | ((first != first) & (second != second)) if equal_nan else close
+    return close | (logic.isnan(first) & comparison.not_equal(x2, x2)) if equal_nan else close
 
 
 def allclose(

@@ -18,6 +18,7 @@ from opreg.np._arguments import (
     array_of,
     arrays_of,
     integers_of,
+    is_several,
     line_or_axis,
     shape_of,
 )
@@ -148,7 +149,7 @@ def unstack(x: NDArray, /, *, axis: int = 0) -> tuple[NDArray, ...]:
 def split(x: NDArray, /, indices_or_sections: Sizes, axis: int = 0) -> list[NDArray]:
     """Cut an axis into a number of equal parts, or at the positions given."""
     cuts = integers_of("split", indices_or_sections)
-    listed = isinstance(indices_or_sections, Sequence) or getattr(indices_or_sections, "ndim", 0)
+    listed = is_several(indices_or_sections)
     return list(manipulation.split(x, sections=cuts if listed else cuts[0], axis=axis))
 
 

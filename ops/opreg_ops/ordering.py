@@ -60,7 +60,7 @@ def _topk_shape(x: Shape, *, k: int, axis: int) -> list[Shape]:
     "topk",
     shape=_topk_shape,
     dtype=lambda x: [rules.real(x), INT64],
-    examples=[example((3, 5), k=2), example((4, 3), k=3, axis=0, largest=False)],
+    examples=[example((3, 9), k=2), example((4, 3), k=3, axis=0, largest=False)],
 )
 def topk(x: NDArray, /, *, k: int, axis: int = -1, largest: bool = True) -> tuple[NDArray, NDArray]:
     """Return the `k` largest (or smallest) values along an axis, in order, and their indices."""

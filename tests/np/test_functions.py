@@ -92,6 +92,16 @@ def test_descending_order_is_stable(device):
     assert np.topk(x, 3, largest=False).values.tolist() == [1, 1, 2]
 
 
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("k", [0, 1, 7, 40])
+def test_topk_takes_the_first_of_equals(device, k, largest):
+    data = numpy.random.default_rng(k).integers(0, 12, (3, 40, 2))
+    expected = numpy.argsort(-data if largest else data, 1, stable=True)[:, :k]
+    values, indices = np.topk(np.asarray(data, device=device), k, 1, largest=largest)
+    assert_same(indices, expected)
+    assert_same(values, numpy.take_along_axis(data, expected, 1))
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_adds_up_in_float32(device, dtype):
     ones = np.ones((4096, 2), dtype, device=device)

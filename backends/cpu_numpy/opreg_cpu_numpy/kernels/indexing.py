@@ -20,7 +20,9 @@ def _positions(indices: Array, size: int, axis: int) -> Array:
         indices = indices.astype(numpy.float64)
         if (numpy.floor(indices) != indices).any():
             raise IndexingError("an index is not a whole number")
-    if indices.min().item() < -size or indices.max().item() >= size:
+    # Python's own min and max are quicker for a few values.
+    ends = indices.ravel().tolist() if indices.size <= 64 else (indices.min(), indices.max())
+    if min(ends) < -size or max(ends) >= size:
         raise IndexingError(f"an index is out of range for axis {axis} of size {size}")
     return indices.astype(numpy.int64, copy=False)
 
@@ -41,7 +43,7 @@ class _Key:
         # A trailing ellipsis makes NumPy return an array, never a scalar.
         self.entries += [] if ... in pattern else [...]
         arrays = iter(specs[first_index - 1 :])
-        found = [next(arrays) if entry == "array" else entry for entry in self.entries]
+        found: list[Any] = [next(arrays) if entry == "array" else entry for entry in self.entries]
         masks = [getattr(item, "dtype", None) == numpy.bool_ for item in found]
         spans = [
             len(item.shape) if is_mask else int(item is not None and item is not ...)
@@ -104,7 +106,7 @@ def _index_add(call: Call) -> Kernel | None:
         result = x.copy()
         chosen = key(indices)
         # `add.at` is fast only on one axis, so each element gets its place in the flat array.
-        lines = numpy.indices(x.shape, sparse=True)
+        lines: Any = numpy.indices(x.shape, sparse=True)
         places: Any = numpy.zeros((), numpy.intp)
         for line, stride in zip(lines, result.strides, strict=True):
             places = places + numpy.broadcast_to(line * (stride // x.itemsize), x.shape)[chosen]
@@ -117,7 +119,7 @@ def _index_add(call: Call) -> Kernel | None:
         chosen = key(indices)
         selection = result[chosen].shape
         spread = numpy.broadcast_to(value, (1,) * (value.ndim - len(selection)) + selection)
-        numpy.add.at(result, chosen, spread.reshape(selection))  # type: ignore[arg-type]
+        numpy.add.at(result, chosen, spread.reshape(selection))
         return result
 
     return add if x.shape and value.size > 2048 else add_few
