@@ -34,7 +34,7 @@ from opreg.np._dtypes import (
     isdtype,
     result_type,
 )
-from opreg.np._elementwise import allclose, array_equal, clip, isclose
+from opreg.np._elementwise import allclose, array_equal, clip, isclose, nan_to_num
 from opreg.np._manipulation import (
     array_split,
     broadcast_arrays,
@@ -61,7 +61,7 @@ from opreg.np._manipulation import (
     unstack,
     vstack,
 )
-from opreg.np._products import dot, outer, tensordot, vecdot
+from opreg.np._products import diag, diagonal, dot, outer, tensordot, trace, vecdot
 from opreg.np._searching import (
     argsort,
     flatnonzero,
@@ -247,6 +247,8 @@ __all__ = [
     "cumsum",
     "cumulative_prod",
     "cumulative_sum",
+    "diag",
+    "diagonal",
     "diff",
     "divide",
     "dot",
@@ -315,6 +317,7 @@ __all__ = [
     "moveaxis",
     "multiply",
     "nan",
+    "nan_to_num",
     "ndarray",
     "negative",
     "newaxis",
@@ -364,6 +367,7 @@ __all__ = [
     "tensordot",
     "tile",
     "topk",
+    "trace",
     "transpose",
     "tril",
     "triu",

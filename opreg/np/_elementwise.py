@@ -1,11 +1,14 @@
 """The elementwise functions whose call differs from their op's."""
 
+import math
+
 import numpy
 
 from opreg.core.array import NDArray
 from opreg.core.dtypes import is_inexact, kind
 from opreg.np._arguments import array_of
-from opreg_ops import arithmetic, comparison, logic, magnitudes, statistics
+from opreg.np._dtypes import finfo
+from opreg_ops import arithmetic, comparison, complex_parts, logic, magnitudes, statistics
 from opreg_ops.common import Operand
 
 
@@ -43,3 +46,20 @@ def array_equal(x1: NDArray, x2: NDArray, /) -> bool:
     """Say whether two arrays have the same shape and values."""
     same_shape = array_of("array_equal", x1).shape == array_of("array_equal", x2).shape
     return same_shape and bool(statistics.all(x1 == x2))
+
+
+def nan_to_num(
+    x: NDArray, /, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> NDArray:
+    """Replace NaN and infinities; by default with zero and the dtype's largest numbers."""
+    if kind(array_of("nan_to_num", x).dtype) == "c":
+        parts = (complex_parts.real(x), complex_parts.imag(x))
+        return complex_parts.complex(
+            *(nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in parts)
+        )
+    if not is_inexact(x.dtype):
+        return x.copy()
+    where, limits = comparison.where, finfo(x)
+    result = where(x == math.inf, limits.max if posinf is None else posinf, x)
+    result = where(x == -math.inf, limits.min if neginf is None else neginf, result)
+    return where(logic.isnan(x), nan, result)

@@ -1,4 +1,4 @@
-"""Products that sum over axes."""
+"""Products that sum over axes, and diagonals."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ from opreg.core.array import NDArray
 from opreg.core.errors import ArgumentError, ShapeError
 from opreg.np._arguments import Sizes, array_of
 from opreg.np._manipulation import moveaxis, permute_dims, ravel, reshape
-from opreg_ops import arithmetic, complex_parts, shapes
+from opreg_ops import arithmetic, complex_parts, creation, shapes
 from opreg_ops.common import Operand
+from opreg_ops.linalg import products
 from opreg_ops.matmul import matmul
 
 
@@ -57,3 +58,24 @@ def dot(x1: Operand, x2: Operand, /) -> NDArray:
 def outer(x1: NDArray, x2: NDArray, /) -> NDArray:
     """Multiply each element of `x1` by each element of `x2`, giving a matrix."""
     return ravel(x1)[:, None] * ravel(x2)
+
+
+def diagonal(x: NDArray, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> NDArray:
+    """Take a diagonal of two axes, which becomes the last axis."""
+    return products.diagonal(moveaxis(x, (axis1, axis2), (-2, -1)), offset=offset)
+
+
+def trace(x: NDArray, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> NDArray:
+    """Sum a diagonal of two axes."""
+    return diagonal(x, offset, axis1, axis2).sum(axis=-1)
+
+
+def diag(x: NDArray, /, k: int = 0) -> NDArray:
+    """Take diagonal `k` of a matrix, or make the matrix that has a vector there."""
+    if array_of("diag", x).ndim == 2:
+        return diagonal(x, k)
+    if x.ndim != 1:
+        raise ShapeError(f"diag: needs a vector or a matrix, got shape {x.shape}")
+    side = x.size + abs(k)
+    blank = creation.zeros_like(x, shape=(side, side))
+    return shapes.strided_update(blank, x, strides=(side + 1,), offset=k if k > 0 else -k * side)
