@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 import weakref
 from typing import Any
 
@@ -47,13 +45,13 @@ class Member:
     def local_sum(self) -> NDArray:
         """Sum what counts on this machine, in at least single precision. Idle replicas are zero."""
         home = self.variables[0]
-        parts = [variable.grad for variable in self.variables if variable.fresh]
+        parts: list[NDArray] = [variable.grad for variable in self.variables if variable.fresh]
         if self.is_reduced and home.grad_req == "add" and not (home.fresh or home.spent):
             parts.insert(0, home.grad)
         context, dtype = home.spec.context, state_dtype(home.spec.dtype)
         moved = (x.as_in_context(context, copy_grad=False) for x in parts)
         wide = [x.astype(dtype, copy=False) for x in moved]
-        return functools.reduce(operator.add, wide or [backward.zeros(home.spec).astype(dtype)])
+        return sum(wide[1:], wide[0]) if wide else backward.zeros(home.spec).astype(dtype)
 
     def spread(self, total: NDArray, keeps_sum: bool) -> None:
         """Make `total` every replica's gradient, such that a later sum takes it only once."""

@@ -35,12 +35,14 @@ _LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK")
 _Description: TypeAlias = tuple[str, str, bool, Shape | None]
 
 
-def _abort() -> None:
+def _abort(error: BaseException) -> None:
     """End the whole job, if this process is one of several ranks."""
     mpi: Any = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
         try:
-            print(f"opreg: rank {mpi.COMM_WORLD.rank} failed, so the job ends", file=sys.stderr)
+            # In one write, because the tracebacks of several ranks interleave.
+            cause = f"{type(error).__name__}: {error}"
+            sys.stderr.write(f"opreg: rank {mpi.COMM_WORLD.rank} ends the job after {cause}\n")
             sys.stderr.flush()
             sys.stdout.flush()
         finally:
@@ -51,11 +53,11 @@ def _abort() -> None:
 def _abort_on_uncaught_errors() -> None:
     report = sys.excepthook
 
-    def report_and_abort(*error: Any) -> None:
+    def report_and_abort(kind: type[BaseException], error: BaseException, frames: Any) -> None:
         try:
-            report(*error)
+            report(kind, error, frames)
         finally:
-            _abort()
+            _abort(error)
 
     sys.excepthook = report_and_abort
 
@@ -70,10 +72,10 @@ def _in_lockstep() -> Iterator[None]:
     """Between meetings the others cannot be told of an error, so it ends the job at once."""
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         if _job().world.size > 1:
             traceback.print_exc()
-            _abort()
+            _abort(error)
         raise
 
 

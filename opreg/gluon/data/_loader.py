@@ -12,7 +12,13 @@ from opreg.core import host
 from opreg.core.array import NDArray
 from opreg.core.errors import ArgumentError, DTypeError, ShapeError
 from opreg.gluon.data._datasets import ArrayDataset
-from opreg.gluon.data._samplers import BatchSampler, RandomSampler, SequentialSampler, share
+from opreg.gluon.data._samplers import (
+    BatchSampler,
+    RandomSampler,
+    SequentialSampler,
+    checked_count,
+    share,
+)
 
 
 class DataLoader:
@@ -98,7 +104,7 @@ class DataLoader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass of a shuffle with its own `seed` the one of this number, from 0."""
         if isinstance(self._sampler, RandomSampler):
-            self._sampler.epoch = epoch
+            self._sampler.epoch = checked_count("epoch", epoch)
 
     def _batch(self, indices: list[Any]) -> Any:
         if not self._can_gather:

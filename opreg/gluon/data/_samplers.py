@@ -67,9 +67,10 @@ class RandomSampler(Sampler):
         if self._seed is None:
             key = random.next_key(cpu())
         else:
-            key = random.key((self._seed * 2**32 + self._seed // 2**32 + self.epoch) % 2**64, cpu())
+            key = random.key(self._seed ^ (self.epoch << 32), cpu())
         self.epoch += 1
-        return iter(random.permutation(self._length, key=key).tolist())
+        order: list[int] = random.permutation(self._length, key=key).tolist()
+        return iter(order)
 
     def __len__(self) -> int:
         return self._length
