@@ -122,7 +122,7 @@ def _entries(document: dict[str, Any]) -> Iterator[Entry]:
     for version in versions:
         if type(version) is not int or version != VERSION:
             raise ManifestError(
-                f"it has version = {_show.repr(version)}, and this opreg reads version {VERSION}"
+                f"it has version = {_show.repr(version)}; this opreg reads only version = {VERSION}"
             )
     ops = {*registry.list_ops(), BACKEND_ITSELF}
     for key, tables in document.items():

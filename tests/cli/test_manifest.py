@@ -77,7 +77,7 @@ def test_spelling_does_not_change_the_meaning(read, data):
             ("scale = 4", f"scale = {bad}", "from 1 to 100")
             for bad in ("101", "0.5", "nan", "true")
         ],
-        ("version = 1", "version = 2", "reads version 1"),
+        ("version = 1", "version = 2", "reads only version = 1"),
         ("version = 1", "version", "not valid TOML.*line 1"),
         ("version = 1", "version = " + "9" * 5000, "not valid TOML"),
         ("version = 1", "x = " + "[" * 5000, "nested too deeply"),
