@@ -1,0 +1,131 @@
+"""The workloads as ordinary opreg programs."""
+
+from functools import partial
+
+import workloads
+
+import opreg
+from opreg import autograd, gluon, nd, np
+from opreg.gluon import nn
+
+
+def finish(result):
+    """Wait for a step's result."""
+    (result[-1] if isinstance(result, tuple) else result).wait_to_read()
+
+
+def to_numpy(array):
+    return array.asnumpy()
+
+
+def add(compiled, x, y):
+    x, y = np.asarray(x), np.asarray(y)
+    return lambda: x + y
+
+
+def _with_gradient(function, compiled, *inputs):
+    function = opreg.CachedOp(function) if compiled else function
+    inputs = [np.asarray(x) for x in inputs]
+    inputs[0].attach_grad()
+
+    def step():
+        with autograd.record():
+            out = function(*inputs)
+        out.backward()
+        return out, inputs[0].grad
+
+    return step
+
+
+def chain(compiled, x, y):
+    return _with_gradient(partial(workloads.chain, np.tanh), compiled, x, y)
+
+
+def gelu(compiled, x):
+    return _with_gradient(partial(workloads.gelu, np.tanh), compiled, x)
+
+
+def _training(net, compiled, x, labels, weights):
+    x, labels = np.asarray(x), np.asarray(labels)
+    for parameter, value in zip(net.collect_params().values(), weights, strict=True):
+        parameter.shape = value.shape
+        parameter.initialize("zeros", force_reinit=True)
+        parameter.set_data(np.asarray(value))
+    criterion = gluon.loss.SoftmaxCrossEntropyLoss()
+    net.hybridize(compiled)
+    criterion.hybridize(compiled)
+    options = {"learning_rate": workloads.LEARNING_RATE, "momentum": workloads.MOMENTUM}
+    trainer = gluon.Trainer(net.collect_params(), "sgd", options)
+
+    def step():
+        with autograd.record():
+            loss = criterion(net(x), labels)
+        loss.backward()
+        trainer.step(len(x))
+        return loss
+
+    return step
+
+
+def _sequence(*layers):
+    net = nn.HybridSequential()
+    net.add(*layers)
+    return net
+
+
+def mlp(compiled, x, labels, weights):
+    hidden = [nn.Dense(len(bias), activation="relu") for bias in weights[1:-2:2]]
+    return _training(_sequence(*hidden, nn.Dense(10)), compiled, x, labels, weights)
+
+
+def lenet(compiled, **data):
+    net = _sequence(
+        nn.Conv2D(20, 5, activation="relu"),
+        nn.MaxPool2D(2),
+        nn.Conv2D(50, 5, activation="relu"),
+        nn.MaxPool2D(2),
+        nn.Dense(500, activation="relu"),
+        nn.Dense(10),
+    )
+    return _training(net, compiled, **data)
+
+
+class Recurrent(gluon.HybridBlock):
+    def __init__(self, width):
+        super().__init__()
+        self.width = width
+        self.from_input, self.from_state = nn.Dense(4 * width), nn.Dense(4 * width)
+        self.head = nn.Dense(10)
+
+    def forward(self, x):
+        h = c = np.zeros((len(x), self.width))
+        for t in range(x.shape[1]):
+            i, f, g, o = np.split(self.from_input(x[:, t]) + self.from_state(h), 4, axis=1)
+            c = nd.sigmoid(f) * c + nd.sigmoid(i) * np.tanh(g)
+            h = nd.sigmoid(o) * np.tanh(c)
+        return self.head(h)
+
+
+def lstm(compiled, **data):
+    return _training(Recurrent(data["x"].shape[2]), compiled, **data)
+
+
+class Transformer(gluon.HybridBlock):
+    def __init__(self, width):
+        super().__init__()
+        dense = partial(nn.Dense, flatten=False)
+        self.attention_in = _sequence(nn.LayerNorm(), dense(3 * width))
+        self.attention_out = dense(width)
+        self.feed_forward = _sequence(nn.LayerNorm(), dense(4 * width), nn.GELU(), dense(width))
+        self.head = nn.Dense(10)
+
+    def forward(self, x):
+        batch, length, _ = x.shape
+        packed = self.attention_in(x).reshape(batch, length, 3, workloads.HEADS, -1)
+        mixed = nd.scaled_dot_product_attention(*packed.transpose(2, 0, 3, 1, 4), causal=True)
+        x = x + self.attention_out(mixed.transpose(0, 2, 1, 3).reshape(x.shape))
+        return self.head((x + self.feed_forward(x)).mean(axis=1))
+
+
+def transformer(compiled, **data):
+    return _training(Transformer(data["x"].shape[2]), compiled, **data)

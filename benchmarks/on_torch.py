@@ -1,0 +1,100 @@
+"""The workloads in PyTorch, eager or under torch.compile."""
+
+from functools import partial
+
+import torch
+import workloads
+from torch.nn import functional
+
+
+def finish(result):
+    if torch.get_default_device().type == "cuda":
+        torch.cuda.synchronize()
+
+
+def to_numpy(array):
+    return array.detach().cpu().numpy()
+
+
+def add(compiled, x, y):
+    x, y = torch.tensor(x), torch.tensor(y)
+    return lambda: x + y
+
+
+def _with_gradient(function, compiled, *inputs):
+    function = torch.compile(function) if compiled else function
+    inputs = [torch.tensor(x) for x in inputs]
+    inputs[0].requires_grad_()
+
+    def step():
+        inputs[0].grad = None
+        out = function(*inputs)
+        out.backward(torch.ones_like(out))
+        return out, inputs[0].grad
+
+    return step
+
+
+def chain(compiled, x, y):
+    return _with_gradient(partial(workloads.chain, torch.tanh), compiled, x, y)
+
+
+def gelu(compiled, x):
+    return _with_gradient(partial(workloads.gelu, torch.tanh), compiled, x)
+
+
+def _training(model, compiled, x, labels, weights):
+    x, labels = torch.tensor(x), torch.tensor(labels)
+    weights = [torch.tensor(value, requires_grad=True) for value in weights]
+    layers = list(zip(weights[::2], weights[1::2], strict=True))
+    optimizer = torch.optim.SGD(weights, workloads.LEARNING_RATE, workloads.MOMENTUM)
+
+    def objective(x, labels):
+        return functional.cross_entropy(model(layers, x), labels)
+
+    objective = torch.compile(objective) if compiled else objective
+
+    def step():
+        optimizer.zero_grad()
+        loss = objective(x, labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def _mlp(layers, x):
+    for layer in layers[:-1]:
+        x = functional.linear(x, *layer).relu()
+    return functional.linear(x, *layers[-1])
+
+
+def _lenet(layers, x):
+    for layer in layers[:2]:
+        x = functional.max_pool2d(functional.conv2d(x, *layer).relu(), 2)
+    return _mlp(layers[2:], x.flatten(1))
+
+
+def _lstm(layers, x):
+    h = c = torch.zeros(x.shape[0], x.shape[2])
+    for t in range(x.shape[1]):
+        gates = functional.linear(x[:, t], *layers[0]) + functional.linear(h, *layers[1])
+        i, f, g, o = gates.chunk(4, dim=1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        h = o.sigmoid() * c.tanh()
+    return functional.linear(h, *layers[2])
+
+
+def _transformer(layers, x):
+    batch, length, width = x.shape
+    packed = functional.linear(functional.layer_norm(x, (width,), *layers[0]), *layers[1])
+    heads = packed.reshape(batch, length, 3, workloads.HEADS, -1).permute(2, 0, 3, 1, 4)
+    mixed = functional.scaled_dot_product_attention(*heads, is_causal=True)
+    x = x + functional.linear(mixed.transpose(1, 2).reshape(x.shape), *layers[2])
+    hidden = functional.linear(functional.layer_norm(x, (width,), *layers[3]), *layers[4])
+    x = x + functional.linear(functional.gelu(hidden), *layers[5])
+    return functional.linear(x.mean(dim=1), *layers[6])
+
+
+mlp, lenet, lstm, transformer = (partial(_training, m) for m in (_mlp, _lenet, _lstm, _transformer))

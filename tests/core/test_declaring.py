@@ -1,0 +1,156 @@
+import numpy
+import pytest
+from numpy.testing import assert_allclose
+
+import opreg
+from opreg import autograd, errors, np, rules
+from opreg.core import registry
+
+
+def primitive(body, **options):
+    return opreg.primitive("t.op", **{"shape": lambda x: x, "dtype": rules.floating} | options)(
+        body
+    )
+
+
+def gradient_of(op, *inputs):
+    for x in inputs:
+        x.attach_grad()
+    with autograd.record():
+        out = op(*inputs)
+    (out[0] if isinstance(out, tuple) else out).backward()
+    return [x.grad for x in inputs]
+
+
+@pytest.mark.parametrize(
+    ("declare", "words"),
+    [
+        (lambda: opreg.primitive(lambda x: x), "name first"),
+        (lambda: primitive(lambda x: x, shape=None), "shape= is missing"),
+        (lambda: primitive(lambda x, y: x), "shape for each input"),
+        (lambda: primitive(lambda x, **kw: x), "kwargs"),
+        (lambda: primitive(lambda x, *, table={}: x), "hashable"),
+        (lambda: primitive(lambda x: x, examples=[(3, 4)]), "opreg.example"),
+        (lambda: primitive(lambda x: x, examples=[opreg.example((3,), beta=1)]), "beta"),
+        (lambda: primitive(lambda x: x, domain={"y": (0, 1)}), "'y'"),
+        (lambda: primitive(lambda x: x).gradient(lambda g: g), "asks for 'g'"),
+        (lambda: primitive(lambda x: x, differentiable=False).gradient(lambda grad: 0), "drop one"),
+        (lambda: primitive(lambda x, *, a=1: x).kernel("cpu_numpy")(lambda x: x), "must take"),
+    ],
+)
+def test_a_misdeclared_op_is_refused_at_once(declare, words):
+    with pytest.raises(errors.DeclarationError, match=words):
+        declare()
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (lambda x: x[:1], r"t.op: on backend cpu_numpy.*\(1,\).*shape rule says \(2,\)"),
+        (lambda x: x.astype("float64"), "float64, but the dtype rule says float32"),
+        (lambda x: (x, x), "sequence of 2"),
+        (lambda x: None, "NoneType"),
+    ],
+)
+@pytest.mark.parametrize("wrap", [lambda op: op, opreg.CachedOp])
+def test_a_kernel_is_held_to_the_rules_every_time_it_fails(body, words, wrap):
+    op = wrap(primitive(body))
+    for _ in range(2):
+        with pytest.raises(errors.KernelError, match=words):
+            op(np.ones(2))
+
+
+def test_a_composite_cannot_change_its_callers_array():
+    @opreg.composite("t.impure")
+    def impure(x):
+        x += 1
+        return x
+
+    x = np.ones(2)
+    with pytest.raises(errors.KernelError, match="wrote to its input x"):
+        impure(x)
+    assert x.tolist() == [1, 1]
+
+
+def test_optional_variadic_and_named_inputs():
+    @opreg.primitive("t.affine", shape=rules.broadcast, dtype=rules.floating)
+    def affine(x, bias=None, *scales, power=1):
+        return x**power * numpy.prod(scales, axis=0, dtype=x.dtype) + (0 if bias is None else bias)
+
+    @affine.gradient
+    def _(grad, bias, *scales):
+        return grad * len(scales), None if bias is None else grad, *[None] * len(scales)
+
+    x = np.full(2, 3.0)
+    for _ in range(2):
+        assert affine(x).tolist() == [3, 3]
+        assert affine(x, bias=1, power=2).tolist() == [10, 10]
+        assert affine(x, None, x, x).tolist() == [27, 27]
+    grads = gradient_of(affine, x, np.ones((), dtype="float64"), np.ones(2), np.ones(2))
+    assert [g.tolist() for g in grads] == [[2, 2], 2, [0, 0], [0, 0]]
+    assert [g.dtype.name for g in grads[:2]] == ["float32", "float64"]
+    with pytest.raises(errors.ArgumentError, match="powr"):
+        affine(x, powr=2)
+    with pytest.raises(errors.ArgumentError, match="attribute power"):
+        affine(x, power=x)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_an_unused_output_gets_zeros_of_its_own_spec(dtype):
+    seen = []
+
+    @opreg.primitive("t.pair", shape=lambda x: [x, ()], dtype=lambda x: ["float32", x])
+    def pair(x):
+        return x.astype("float32"), x.sum()
+
+    @pair.gradient
+    def _(grad):
+        seen.extend(grad)
+        return grad[0] + grad[1]
+
+    gradient_of(pair, np.ones(3, dtype=dtype, device=opreg.cpu(2)))
+    unused = seen[1]
+    assert (unused.item(), unused.dtype.name, unused.context) == (0, dtype, opreg.cpu(2))
+
+
+@pytest.mark.parametrize("wrap", [lambda op: op, opreg.CachedOp])
+def test_a_missing_rule_is_an_error_at_backward_only(wrap):
+    op, x = wrap(primitive(lambda x: x * 2)), np.ones(2)
+    x.attach_grad()
+    with autograd.record():
+        y = op(x)
+    with pytest.raises(errors.AutogradError, match="t.op: it has no gradient rule"):
+        y.backward()
+
+
+@pytest.mark.parametrize("wrap", [lambda op: op, opreg.CachedOp])
+def test_a_composite_with_a_kernel_runs_it_and_keeps_its_derived_gradient(wrap):
+    calls = []
+    cube = opreg.composite("t.cube")(lambda x: x * x * x)
+    cube.kernel("cpu_numpy", dtypes=["float32"])(lambda x: calls.append(x.dtype) or x**3)
+    for dtype in ("float32", "float64"):
+        x = np.asarray([1, 2], dtype=dtype)
+        x.attach_grad()
+        with autograd.record():
+            slope = autograd.grad(wrap(cube)(x), x, create_graph=True)
+        slope.backward()
+        assert_allclose([slope.asnumpy(), x.grad.asnumpy()], [[3, 12], [6, 12]])
+    assert calls == [numpy.float32]
+
+
+def test_a_size_known_only_from_the_data():
+    positive = primitive(lambda x: x[x > 0], shape=lambda x: (None,))
+    assert [positive(np.asarray(v)).shape for v in ([1.0, -1], [1.0, 1])] == [(1,), (2,)]
+
+
+def test_publishing():
+    op = opreg.register(primitive(lambda x: x))
+    try:
+        assert opreg.get_op("t.op") is op
+        assert "t.op" in opreg.list_ops()
+        with pytest.raises(errors.UnknownOpError, match="did you mean 't.op'"):
+            opreg.get_op("t.opp")
+    finally:
+        registry.unregister(op)
+    with pytest.raises(errors.DeclarationError, match=r"opreg_ops.*test_declaring"):
+        opreg.register(opreg.composite("add")(lambda x: x))
