@@ -1,6 +1,8 @@
 """Neural networks: blocks, layers, losses and training."""
 
-from opreg.gluon import data, utils
+from opreg.gluon import data, loss, nn, rnn, utils
+from opreg.gluon._block import Block
+from opreg.gluon._hybrid import HybridBlock
 from opreg.gluon._parameter import (
     Constant,
     DeferredInitializationError,
@@ -11,12 +13,17 @@ from opreg.gluon._parameter_dict import ParameterDict
 from opreg.gluon._trainer import Trainer
 
 __all__ = [
+    "Block",
     "Constant",
     "DeferredInitializationError",
+    "HybridBlock",
     "Parameter",
     "ParameterDict",
     "ParameterError",
     "Trainer",
     "data",
+    "loss",
+    "nn",
+    "rnn",
     "utils",
 ]

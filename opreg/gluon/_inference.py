@@ -10,6 +10,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from opreg import nd
@@ -45,7 +46,7 @@ def _dot(data: Shape, role: str, given: dict[str, Any]) -> Shape:
 _RULES: dict[str, _Rule] = {
     "FullyConnected": _dense,
     "Convolution": _convolution,
-    "Deconvolution": lambda *call: _convolution(*call, transposed=True),
+    "Deconvolution": partial(_convolution, transposed=True),
     "BatchNorm": lambda data, role, given: (data[given.get("axis", 1)],),
     "InstanceNorm": lambda data, role, given: (data[1],),
     "LayerNorm": lambda data, role, given: (data[given.get("axis", -1)],),
