@@ -150,7 +150,9 @@ def _plan(shape: Shape, indices: Sequence[NDArray], pattern: Pattern) -> _Plan:
         if entry == "array":
             array = next(arrays)
             sizes = shape[axis : axis + (array.ndim if array.dtype == BOOL else 1)]
-            if array.dtype == BOOL and array.shape != sizes:
+            if array.dtype == BOOL and any(
+                n not in (size, 0) for n, size in zip(array.shape, sizes, strict=True)
+            ):
                 raise IndexingError(
                     f"a mask of shape {array.shape} does not match shape {shape} at axis {axis}"
                 )
@@ -226,7 +228,7 @@ def index_put(x: NDArray, value: NDArray, /, *indices: NDArray, pattern: Pattern
     """Return a copy of `x` after `x[key] = value`. Of equal indices, the last wins."""
     plan = _plan(x.shape, indices, pattern)
     mask = indices[0]
-    if len(indices) > 1 or mask.dtype != BOOL:
+    if len(indices) > 1 or mask.dtype != BOOL or not mask.size:
         return _scattered(gather.scatter, x, value, plan)
     row = plan.arranged(x).shape[len(plan.selected_axes) :]
     if math.prod(value.shape[::-1][len(row) - plan.place :][:1]) != 1:

@@ -125,6 +125,12 @@ def test_whole_floats_are_indices(device):
     assert x[np.asarray([4.0, -2.0], device=device)].tolist() == [40, 30]
 
 
+def test_an_empty_mask_selects_nothing(device):
+    x, mask = np.ones((2, 3), device=device), np.zeros((0, 3), "bool", device=device)
+    x[mask] = 5
+    assert (x[mask].shape, x.sum().item()) == ((0,), 6)
+
+
 def test_mismatches_are_explained(device):
     x = np.zeros((2, 3), device=device)
     with pytest.raises(errors.IndexingError, match=r"mask of shape \(3,\)"):
