@@ -73,17 +73,13 @@ def _text(
 
 
 class _Total:
-    """The accumulators of one reduction.
-
-    Floats add up in blocks of their own type, in vector lanes, and the blocks add up in float64.
-    """
+    """The accumulator of one reduction. Sums run in 64 bits, so long ones lose nothing."""
 
     def __init__(self, number: int, dtype: DType, store: Store) -> None:
         self.number, self.dtype, self.value = number, dtype, f"v{store.statement}"
         self.is_sum, self.is_float = store.reduction == "sum", kind(dtype) == "f"
         held = expressions.value_type(dtype)
-        self.lane = "u64" if self.is_sum and not self.is_float else held
-        self.type = "f64" if self.is_sum and self.is_float else self.lane
+        self.type = ("f64" if self.is_float else "u64") if self.is_sum else held
         self.start = "0"
         if not self.is_sum and dtype != BOOL and kind(dtype) != "u":
             lowest = "-__builtin_inff()" if self.is_float else f"-{numpy.iinfo(dtype).max}L - 1"
@@ -242,7 +238,7 @@ class _Writer:
             if not self.across:
                 loop.append(total.fold(f"t{n}[i]", value))
                 continue
-            lines.append(f"{total.lane} lane{n} = {total.start};")
+            lines.append(f"{total.type} lane{n} = {total.start};")
             clauses += f" reduction({'+' if total.is_sum else 'max'}:lane{n})"
             if total.is_sum:
                 loop.append(f"lane{n} += {value};")

@@ -243,8 +243,18 @@ class NDArray(Methods):
         # The standard has the array name its namespace, which is a layer above this one.
         return importlib.import_module("opreg.np")
 
-    def __dlpack__(self, /, **options: Any) -> Any:
-        return interop.to_dlpack(self, **options)
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return interop.to_dlpack(
+            self, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return interop.dlpack_device(self)

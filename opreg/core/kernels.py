@@ -15,6 +15,7 @@ from opreg.core.backend import Backend, Buffer, Call, Kernel
 from opreg.core.context import Spec, spec_of
 from opreg.core.dtypes import BFLOAT16, FLOAT32, as_dtype
 from opreg.core.errors import DeviceError, KernelError
+from opreg.core.registry import is_shadowed
 
 if TYPE_CHECKING:
     from opreg.core.op import Op
@@ -38,7 +39,12 @@ def host_fallback() -> Iterator[Counter[str]]:
 
 
 def may_have_kernel(op: Op[..., Any], backend: Backend) -> bool:
-    return backend.name in op._kernels or op.name in backend.kernels()
+    return backend.name in op._kernels or _is_in_table(op, backend)
+
+
+def _is_in_table(op: Op[..., Any], backend: Backend) -> bool:
+    # A backend's kernel is for the published op of that name, not for another that borrows it.
+    return op.name in backend.kernels() and not is_shadowed(op)
 
 
 def choose(
@@ -50,7 +56,7 @@ def choose(
         if backend.runs_definitions:
             return "declared", backend.wrap(on_host(op, declared, call, outcome), call)
         return "declared", backend.wrap(partial(declared, **call.attributes), call)
-    kernel = backend.select(call) if op.name in backend.kernels() else None
+    kernel = backend.select(call) if _is_in_table(op, backend) else None
     if kernel is None and op.is_primitive:
         kernel = on_host(op, op._body, call, outcome)
         if not backend.runs_definitions:

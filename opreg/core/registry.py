@@ -180,6 +180,11 @@ class _Builtins(dict[str, "Op[..., Any]"]):
         return op
 
 
+def is_shadowed(op: Op[..., Any]) -> bool:
+    """Say whether another op is published under this one's name."""
+    return _published.get(("op", op.name), (op,))[0] is not op
+
+
 def is_builtin(op: Op[..., Any]) -> bool:
     """Say whether an op is opreg's own, and not another that bears the same name."""
     return str(op.__module__).startswith("opreg_ops.")

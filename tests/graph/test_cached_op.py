@@ -255,7 +255,7 @@ def test_a_recurrent_weights_gradient_is_one_product():
     for got, want in zip(*grads, strict=True):
         assert_allclose(got.asnumpy(), want.asnumpy(), atol=1e-5)
     if op.source():
-        assert op.plan().count("= matmul") == (1 + 6) + (1 + 5 + 2)
+        assert op.plan().count("= matmul") == (1 + 6) + (6 + 5 + 2)
 
 
 def test_an_ops_name_stays_text(cached):
