@@ -31,7 +31,9 @@ def isclose(
     """Test `abs(x1 - x2) <= atol + rtol * abs(x2)`. An infinity is close only to itself."""
     first, second = arithmetic.multiply(x1, 1.0), x2 * 1.0
     gap = arithmetic.abs(first - second)
-    close = comparison.equal(x1, x2) | ((gap <= atol + rtol * abs(second)) & logic.isfinite(gap))
+    close: NDArray = comparison.equal(x1, x2) | (
+        logic.isfinite(gap) & (gap <= atol + rtol * abs(second))
+    )
     return close | (logic.isnan(first) & comparison.not_equal(x2, x2)) if equal_nan else close
 
 

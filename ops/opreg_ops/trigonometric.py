@@ -5,7 +5,7 @@ from typing import Any
 import numpy
 
 from opreg import NDArray, example, primitive, rules
-from opreg_ops import comparison, complex_parts
+from opreg_ops import comparison, complex_parts, magnitudes
 from opreg_ops.common import Operand, same, widened
 
 _ANY = [example((3, 4))]
@@ -55,6 +55,7 @@ def atan2(x1: Operand, x2: Operand, /) -> Any:
 @atan2.gradient
 def _(grad: NDArray, x1: NDArray, x2: NDArray) -> Any:
     x1, x2 = widened(x1), widened(x2)
-    square = x1 * x1 + x2 * x2
-    scale = grad / comparison.where(square == 0, numpy.inf, square)
-    return lambda: scale * x2, lambda: -scale * x1
+    # Dividing by the length twice cannot overflow or underflow where its square would.
+    length = magnitudes.hypot(x1, x2)
+    length = comparison.where(length == 0, numpy.inf, length)
+    return lambda: grad * (x2 / length / length), lambda: -grad * (x1 / length / length)
