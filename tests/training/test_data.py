@@ -71,6 +71,15 @@ def test_shards_make_up_each_batch_whatever_the_random_state():
     assert passes[0] != passes[1] == [y.tolist() for _, y in resumed]
 
 
+def test_a_shard_without_samples_keeps_the_structure_of_a_batch():
+    def idle(samples, **options):
+        return next(iter(DataLoader(samples, 1, num_shards=2, shard_index=1, **options)))
+
+    assert [x.shape for x in idle([(ROWS,)])] == [(0, 7, 2)]
+    assert idle([{"x": 1.0}])["x"].shape == (0,)
+    assert idle(["text"], batchify_fn=list) == []
+
+
 def test_a_users_dataset_batchify_and_batch_sampler():
     class Squares(Dataset):
         def __len__(self):

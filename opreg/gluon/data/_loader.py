@@ -146,6 +146,7 @@ def _emptied(batch: Any) -> Any:
         return {name: _emptied(part) for name, part in batch.items()}
     if not isinstance(batch, list | tuple):
         return batch[:0]
-    # A batch has one sample here, so a list of one item is that of the samples themselves.
-    parts = [] if len(batch) == 1 and isinstance(batch, list) else list(map(_emptied, batch))
-    return getattr(batch, "_make", type(batch))(parts)
+    # The batch was made of one sample, so a list of one item that is not a batch lists samples.
+    if len(batch) == 1 and getattr(batch[0], "shape", ())[:1] != (1,):
+        return batch[:0]
+    return getattr(batch, "_make", type(batch))(map(_emptied, batch))
