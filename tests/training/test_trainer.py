@@ -9,9 +9,11 @@ from numpy.testing import assert_allclose
 
 import opreg
 from opreg import autograd, gluon
+from opreg.core import registry
 from opreg.errors import ArgumentError, AutogradError, ShapeError
 from opreg.extend import from_host
 from opreg.gluon.utils import clip_global_norm, split_and_load, split_data
+from opreg_cpu_numpy.backend import CpuBackend
 from training.support import OPTIMIZERS, give, parameter, steps, values
 
 CONTEXTS = [opreg.cpu(i) for i in range(5)]
@@ -56,6 +58,37 @@ def test_any_split_gives_the_update_of_one_context(case):
         for trainer in trainers:
             trainer.step(len(busy))
     assert_allclose(values(many), values(one), rtol=1e-12)
+
+
+class Sloppy(CpuBackend):
+    """A backend that compiles nothing, and whose square root is a little off."""
+
+    name = device_type = "sloppy"
+
+    def kernels(self):
+        return {"sqrt": numpy.sqrt}
+
+    def select(self, call):
+        return lambda x: numpy.sqrt(x) * (1 + 1e-9)
+
+    def fuser(self, device_id):
+        return None
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_replicas_on_backends_that_round_differently_stay_bit_identical(order):
+    backend = opreg.register(Sloppy())
+    try:
+        contexts = [opreg.Context("sloppy"), opreg.cpu()][::order]
+        w = parameter([0.0], contexts)
+        trainer = gluon.Trainer([w], "adam", {"learning_rate": 1, "epsilon": 0})
+        for ctx in contexts * 2:
+            give(w, 3.0, ctx)
+            clip_global_norm(w.list_grad(), 2)
+            trainer.step(1)
+        assert_allclose(values(w), [-4], rtol=1e-8)
+    finally:
+        registry.unregister(backend)
 
 
 @pytest.mark.parametrize("contexts", [CONTEXTS[:1], CONTEXTS[:2]], ids=["one", "two"])
