@@ -88,9 +88,17 @@ for limit in (1, 100):
     results[f"clipped to {limit}"] = numpy.array([x.asnumpy() for x in arrays])
 """
 
+# In place, MXNet's NAG kernel puts the decay of the *new* weight into the momentum, and so
+# disagrees with the same kernel writing to another array. The latter is the reference.
+NAG_OUT_OF_PLACE = """
+def nag_mom_update(*arrays, out, **settings):
+    out[:] = nd.nag_mom_update(*arrays, **settings)
+mx.optimizer.optimizer.nag_mom_update = nag_mom_update
+"""
+
 
 def test_one_program_gives_the_same_numbers_under_both(mxnet):
-    expected, results = mxnet(PROGRAM, **INPUTS), {}
+    expected, results = mxnet(NAG_OUT_OF_PLACE + PROGRAM, **INPUTS), {}
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         exec(PROGRAM, {"mx": opreg, "numpy": numpy, "inputs": INPUTS, "results": results})
     assert results.keys() == expected.keys()
