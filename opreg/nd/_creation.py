@@ -1,0 +1,140 @@
+"""Making arrays. Unless told, they are float32 and on the default context."""
+
+from typing import Any
+
+import numpy
+
+from opreg import np
+from opreg.core import host
+from opreg.core.array import NDArray
+from opreg.core.context import Context, as_context
+from opreg.core.dtypes import FLOAT32, DType, as_dtype, kind
+from opreg.core.errors import ArgumentError, DTypeError, OpregError
+from opreg.core.methods import as_tuple
+from opreg.core.registry import synchronize_all
+from opreg.nd._spelling import Sizes, one_of, spelling
+
+
+def dtype_or_default(dtype: Any) -> DType:
+    return FLOAT32 if dtype is None else as_dtype(dtype)
+
+
+def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+    """Copy data into a new array: float32 unless told, or unless the source is an opreg array."""
+    if isinstance(source_array, NDArray):
+        moved = source_array.detach().as_in_context(as_context(ctx))
+        return moved.astype(moved.dtype if dtype is None else dtype)
+    target = dtype_or_default(dtype)
+    try:
+        found = numpy.asarray(source_array).dtype
+        if found.kind in "SU" or source_array is None:
+            raise ValueError(f"got {source_array!r:.60}")
+        if found.kind != "c" or kind(target) == "c":
+            return host.from_host(source_array, target, as_context(ctx))
+    except (ValueError, TypeError, OverflowError) as error:
+        if isinstance(error, OpregError):
+            raise
+        raise ArgumentError(
+            f"array: needs numbers that fit {target}, in nested lists of equal lengths: {error}"
+        ) from None
+    raise DTypeError(f"array: complex data does not fit {target}; pass dtype='complex64'")
+
+
+@spelling
+def full(shape: Sizes, val: complex, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+    """Return an array filled with `val`."""
+    return _filled(shape, val, ctx, dtype)
+
+
+def _filled(
+    shape: Sizes, value: complex, ctx: Context | None, dtype: Any, stype: str | None = None
+) -> NDArray:
+    one_of("stype", stype or "default", ["default"])
+    return np.full(as_tuple(shape), value, dtype=dtype_or_default(dtype), device=ctx)
+
+
+@spelling
+def zeros(
+    shape: Sizes, ctx: Context | None = None, dtype: Any = None, stype: str | None = None
+) -> NDArray:
+    """Return an array of zeros."""
+    return _filled(shape, 0, ctx, dtype, stype)
+
+
+@spelling
+def empty(
+    shape: Sizes, ctx: Context | None = None, dtype: Any = None, stype: str | None = None
+) -> NDArray:
+    """Return an array to be written to."""
+    return _filled(shape, 0, ctx, dtype, stype)
+
+
+@spelling
+def ones(shape: Sizes, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+    """Return an array of ones."""
+    return _filled(shape, 1, ctx, dtype)
+
+
+@spelling
+def zeros_like(data: NDArray) -> NDArray:
+    """Return zeros with the shape, dtype and context of `data`."""
+    return data.zeros_like()
+
+
+@spelling
+def ones_like(data: NDArray) -> NDArray:
+    """Return ones with the shape, dtype and context of `data`."""
+    return data.ones_like()
+
+
+@spelling
+def arange(
+    start: float,
+    stop: float | None = None,
+    step: float = 1,
+    repeat: int = 1,
+    *,
+    ctx: Context | None = None,
+    dtype: Any = None,
+) -> NDArray:
+    """Count from `start` up to `stop`, or from 0 up to `start`, giving each `repeat` times."""
+    values = np.arange(start, stop, step, dtype=dtype_or_default(dtype), device=ctx)
+    return values if repeat == 1 else values.repeat(repeat)
+
+
+@spelling
+def linspace(
+    start: float,
+    stop: float,
+    num: int,
+    endpoint: bool = True,
+    ctx: Context | None = None,
+    dtype: Any = None,
+) -> NDArray:
+    """Return `num` evenly spaced values."""
+    return np.linspace(
+        start, stop, num, dtype=dtype_or_default(dtype), device=ctx, endpoint=endpoint
+    )
+
+
+@spelling
+def eye(N: int, M: int = 0, k: int = 0, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+    """Return an N by M matrix, square if M is 0, with ones on diagonal `k`."""
+    return np.eye(N, M or N, k=k, dtype=dtype_or_default(dtype), device=ctx)
+
+
+@spelling
+def shape_array(data: NDArray) -> NDArray:
+    """Return the shape as an int64 array."""
+    return host.from_host(data.shape, "int64", data.context)
+
+
+@spelling
+def size_array(data: NDArray) -> NDArray:
+    """Return the number of elements as an int64 array of shape (1,)."""
+    return host.from_host([data.size], "int64", data.context)
+
+
+def waitall() -> None:
+    """Wait until every device has finished its work."""
+    synchronize_all()

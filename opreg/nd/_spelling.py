@@ -1,0 +1,124 @@
+"""What every MXNet function has in common: `out=`, `name=`, and refusing what it cannot honour."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
+
+from opreg.core.array import NDArray
+from opreg.core.dtypes import loses_kind
+from opreg.core.errors import ArgumentError, ContextError, DTypeError, OpregError, ShapeError
+from opreg.core.resolve import blame
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+Result = TypeVar("Result")
+
+Axes: TypeAlias = int | Sequence[int] | None
+Sizes: TypeAlias = int | Sequence[int]
+Operand: TypeAlias = NDArray | complex
+Out: TypeAlias = NDArray | Sequence[NDArray] | None
+
+_COMMON = [
+    inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+    for name in ("out", "name")
+]
+
+
+class Spelling(Protocol[P, R]):
+    """A function that also takes `out=`, to write its result into, and `name=`, for a Symbol."""
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    def __call__(self, *args: Any, out: Out, name: str | None = None, **kwargs: Any) -> R: ...
+    @overload
+    def __call__(self, *args: Any, name: str | None, **kwargs: Any) -> R: ...
+
+
+def spelling(function: Callable[P, Result]) -> Spelling[P, Result]:
+    """Make a function public in `nd`. Its parameters of type NDArray are checked to be arrays."""
+    signature, title = inspect.signature(function), function.__name__
+    parameters = list(signature.parameters.values())
+    arrays = {p.name: p.annotation for p in parameters if p.annotation in (NDArray, NDArray | None)}
+    names = [p.name for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_POSITIONAL)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
+
+    @functools.wraps(function)
+    def call(*args: Any, out: Out = None, name: str | None = None, **kwargs: Any) -> Any:
+        given = zip(names + [rest] * (len(args) - len(names)), args, strict=False)
+        for key, value in (*given, *kwargs.items()):
+            if key in arrays and not isinstance(value, arrays[key]):
+                raise ArgumentError(f"{title}: {key} must be an opreg array, {_instead(value)}")
+        try:
+            result = function(*args, **kwargs)
+            return result if out is None else _written(result, out)
+        except OpregError as error:
+            raise blame(title, error)  # noqa: B904 (it is the same error)
+        except TypeError:
+            bind(title, signature, args, kwargs)
+            raise
+
+    call.__signature__ = signature.replace(parameters=parameters + _COMMON)  # type: ignore[attr-defined]
+    return call
+
+
+def _instead(value: object) -> str:
+    if hasattr(type(value), "_opreg_apply"):
+        return "not a Symbol; use the function of the same name in opreg.sym"
+    return f"not a {type(value).__name__}; convert it with nd.array()"
+
+
+def bind(
+    title: str, signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]
+) -> inspect.BoundArguments:
+    """Match a call to a signature, or say which argument is unsupported or missing."""
+    try:
+        return signature.bind(*args, **kwargs)
+    except TypeError as error:
+        unknown = [key for key in kwargs if key not in signature.parameters]
+        problem = f"the argument {unknown[0]!r} is not supported" if unknown else error
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        raise ArgumentError(
+            f"{title}: {problem}; call it as {title}{inspect.Signature(bare)}"
+        ) from None
+
+
+def _written(result: Any, out: Any) -> Any:
+    results = [result] if isinstance(result, NDArray) else result
+    targets = out if isinstance(out, list | tuple) else [out]
+    if len(targets) != len(results) or not all(isinstance(x, NDArray) for x in targets):
+        raise ArgumentError(f"out= must hold an opreg array for each of {len(results)} results")
+    # Check all before writing any.
+    for value, target in zip(results, targets, strict=True):
+        # Where MXNet has no 0-d result, programs pass an `out` of shape (1,).
+        if target.shape != value.shape and (value.shape, target.shape) != ((), (1,)):
+            raise ShapeError(f"the result has shape {value.shape}, but out= has {target.shape}")
+        if target.context is not value.context:
+            raise ContextError(
+                f"the result is on {value.context}, but out= is on {target.context}; "
+                "move one with as_in_context()"
+            )
+        if loses_kind(value.dtype, target.dtype):
+            raise DTypeError(
+                f"a {value.dtype} result cannot be written into out= of {target.dtype}; "
+                "cast it with astype() and assign it"
+            )
+    for value, target in zip(results, targets, strict=True):
+        target[...] = value
+    return out
+
+
+def one_of(what: str, value: Any, choices: Collection[Any]) -> None:
+    """Refuse a value that is not among the supported ones."""
+    if value not in list(choices):
+        raise ArgumentError(
+            f"{what}={value!r} is not supported; use {' or '.join(map(repr, choices))}"
+        )
+
+
+def named(function: Callable[P, Result], name: str, doc: str | None) -> Spelling[P, Result]:
+    """Make a spelling of a function that a factory made."""
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = "opreg.nd", doc
+    return spelling(function)
