@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from opreg import np as nd
+from opreg import nd
 from opreg.core.context import current_context
 from opreg.gluon import _inference
 from opreg.gluon._block import Block

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from opreg import np as nd
+from opreg import nd
 from opreg.core.array import NDArray
 from opreg.core.context import Shape, current_context
 from opreg.gluon._parameter import DeferredInitializationError, Parameter

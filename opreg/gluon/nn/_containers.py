@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, Self, overload
 
-from opreg import np as nd
+from opreg import nd
 from opreg.core.errors import ArgumentError
 from opreg.gluon._block import Block
 from opreg.gluon._hybrid import HybridBlock

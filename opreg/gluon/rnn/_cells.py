@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
-from opreg import np
-from opreg import np as nd
+from opreg import nd, np
 from opreg.core.array import NDArray
 from opreg.core.errors import ShapeError
 from opreg.gluon._arguments import choice, positive

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from opreg import np
-from opreg import np as nd
+from opreg import nd, np
 from opreg.core.array import NDArray
 from opreg.core.errors import ArgumentError, ShapeError
 from opreg.gluon._arguments import choice, positive, probability
