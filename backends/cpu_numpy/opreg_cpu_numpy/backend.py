@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy
 
 from opreg.backend import DTYPES, Backend, Call
+from opreg.codegen import Routine, Run, Task
 from opreg.errors import DeviceError
+from opreg.extend import Layout
 from opreg_cpu_numpy import kernels
 from opreg_cpu_numpy.kernels.shapes import window
 from opreg_cpu_numpy.table import FACTORIES, Array, Kernel
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
     from opreg_cpu_numpy.compiled.linker import CLinker
 
 _DTYPES = frozenset(DTYPES)
+# Eager calls this large repay the second that compiling their routine takes, once per machine.
+_LARGE = 1 << 15
+_FASTER_IN_C = ("conv", "conv_input_grad", "conv_weight_grad", "max_pool", "max_pool_grad")
 
 
 class CpuBackend(Backend):
@@ -44,7 +49,11 @@ class CpuBackend(Backend):
         return FACTORIES
 
     def select(self, call: Call) -> Kernel | None:
-        return FACTORIES[call.name](call)
+        kernel = FACTORIES[call.name](call)
+        is_large = any(spec and spec.size >= _LARGE for spec in (*call.inputs, *(call.outputs or ())))
+        if kernel is not None and is_large and call.name in _FASTER_IN_C:
+            return _compiled_on_first_call(call, kernel)
+        return kernel
 
     def wrap(self, kernel: Kernel, call: Call) -> Kernel:
         if call.outputs is not None and all(spec.shape for spec in call.outputs):
@@ -103,9 +112,23 @@ class CpuBackend(Backend):
         return {"numpy": numpy.__version__, **linker.runtime.details()}
 
 
-@cache
+def _compiled_on_first_call(call: Call, on_numpy: Kernel) -> Kernel:
+    @cache
+    def chosen() -> Kernel:
+        linker = _linker()
+        if isinstance(linker, DeviceError) or not linker.has_routine(call):
+            return on_numpy
+        specs = tuple(spec for spec in call.inputs if spec)
+        routine = Routine(call, tuple(Layout.whole(spec.shape) for spec in specs))
+        task = Task(routine, tuple(range(len(specs))), (len(specs),))
+        run = linker.link(Run((task,), specs, call.outputs or (), (), {}))
+        return lambda *arrays: run(*arrays[: len(specs)])[0]
+
+    return lambda *arrays: chosen()(*arrays)
+
+
 def _linker() -> "CLinker | DeviceError":
-    from opreg_cpu_numpy.compiled import linker  # Eager programs never pay for this.
+    from opreg_cpu_numpy.compiled import linker  # Most eager programs never need it.
 
     return linker.start()
 

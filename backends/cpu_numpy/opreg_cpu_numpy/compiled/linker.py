@@ -1,19 +1,23 @@
 """Turning a run of tasks into one call of the C runtime."""
 
+import ctypes
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 
 from opreg.backend import Call
 from opreg.codegen import Group, Linker, Run, Source, c_library, render_c
 from opreg.errors import DeviceError
 from opreg_cpu_numpy.compiled import arena, routines, toolchain
-from opreg_cpu_numpy.compiled.runtime import Runtime, address_of
+from opreg_cpu_numpy.compiled.routines import Invocation
+from opreg_cpu_numpy.compiled.runtime import Runtime
+from opreg_cpu_numpy.compiled.toolchain import address_of
 from opreg_cpu_numpy.table import Kernel
 
 _LONG_RUN = 200_000  # The cost from which a run is worth giving up the interpreter lock for.
-_LIBRARY_TEXT = 6000  # About how much source is worth a compiler process of its own.
+_LIBRARY_TEXT = 4000  # About how much source is worth a compiler process of its own.
 
 
 class CLinker(Linker):
@@ -21,64 +25,87 @@ class CLinker(Linker):
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self._functions: dict[str, int] = {}
-        self._compiling = threading.Lock()
+        self._kernels: dict[str, int] = {}
+        self._libraries: dict[str, ctypes.CDLL] = {}
+        self._reset_lock()
         os.register_at_fork(after_in_child=self._reset_lock)
 
     def _reset_lock(self) -> None:
         self._compiling = threading.Lock()
 
     def has_routine(self, call: Call) -> bool:
-        return self.runtime.has_blas and routines.has_routine(call)
+        return routines.has_routine(call, self.runtime.blas)
 
     def source(self, group: Group) -> str:
         return render_c(group).text
 
-    def _load(self, sources: Iterable[Source]) -> None:
+    def _load_kernels(self, texts: dict[str, str]) -> None:
+        library = self.runtime.toolchain.load(c_library(texts.values()))
+        self._kernels.update({name: address_of(library, name) for name in texts})
+
+    def _load_library(self, text: str) -> None:
+        self._libraries[text] = self.runtime.toolchain.contracting().load(text)
+
+    def _load(self, codes: Sequence[Source | Invocation]) -> None:
+        """Compile whatever is not loaded yet, on several cores."""
         with self._compiling:
-            missing = {s.name: s.text for s in sources if s.name not in self._functions}
-            count = min(sum(map(len, missing.values())) // _LIBRARY_TEXT + 1, os.cpu_count() or 1)
-            names = sorted(missing, key=lambda name: (len(missing[name]), name))
-            batches = [names[i::count] for i in range(min(count, len(names)))]
-
-            def load(batch: list[str]) -> None:
-                library = self.runtime.toolchain.load(c_library(missing[name] for name in batch))
-                self._functions.update({name: address_of(library, name) for name in batch})
-
-            with ThreadPoolExecutor(count) as pool:
-                list((pool.map if len(batches) > 1 else map)(load, batches))
+            libraries = {code.library for code in codes if isinstance(code, Invocation)}
+            jobs = [partial(self._load_library, t) for t in libraries - self._libraries.keys()]
+            sources = {code.name: code.text for code in codes if isinstance(code, Source)}
+            missing = sorted(
+                (item for item in sources.items() if item[0] not in self._kernels),
+                key=lambda item: len(item[1]),
+            )
+            cores = os.cpu_count() or 1
+            count = min(sum(len(text) for _, text in missing) // _LIBRARY_TEXT + 1, cores)
+            batches = filter(None, (dict(missing[i::count]) for i in range(count)))
+            jobs += [partial(self._load_kernels, batch) for batch in batches]
+            if len(jobs) == 1:
+                jobs[0]()
+            elif jobs:
+                with ThreadPoolExecutor(cores) as pool:
+                    list(pool.map(lambda job: job(), jobs))
 
     def link(self, run: Run) -> Kernel:
-        sources = {id(t): render_c(t.work) for t in run.tasks if isinstance(t.work, Group)}
-        if any(source.name not in self._functions for source in sources.values()):
-            self._load(sources.values())
+        codes = [
+            render_c(task.work)
+            if isinstance(task.work, Group)
+            else routines.invocation_of(task.work, self.runtime.blas)
+            for task in run.tasks
+        ]
+        self._load(codes)
         specs = (*run.inputs, *run.outputs, *run.scratch)
         block = len(run.inputs) + len(run.outputs)
         sizes = {n: spec.size * spec.dtype.itemsize for n, spec in enumerate(run.scratch, block)}
-        starts, scratch_bytes = arena.place(sizes, [t.reads + t.writes for t in run.tasks])
-        code, total_cost = [], 0
-        for task in run.tasks:
-            work, buffers = task.work, task.reads + task.writes
-            if isinstance(work, Group):
-                source = sources[id(task)]
-                function, cost = self._functions[source.name], source.size
-                arguments = list(source.arguments)
-                offsets = [access.offset for access in (*work.inputs, *work.outputs)]
-            else:
-                name, arguments, cost = routines.arguments_of(work)
-                function = address_of(self.runtime.library, name)
-                offsets = [layout.offset for layout in work.layouts] + [0] * len(task.writes)
-            code += [function, len(buffers), len(arguments)]
-            for n, offset in zip(buffers, offsets, strict=True):
-                code += [min(n, block), starts.get(n, 0) + offset * specs[n].dtype.itemsize]
-            code += arguments
-            total_cost += cost
-        widest = max(len(task.reads + task.writes) for task in run.tasks)
-        header = [len(run.inputs), len(run.outputs), len(run.tasks), widest, scratch_bytes]
-        reuse = [run.reuse.get(position, -1) for position in range(len(run.outputs))]
-        return self.runtime.function([*header, total_cost > _LONG_RUN, *reuse, *code], run.outputs)
+        calls = []
+        for task, code in zip(run.tasks, codes, strict=True):
+            work = task.work
+            views = (*work.inputs, *work.outputs) if isinstance(work, Group) else work.layouts
+            offsets = [*(view.offset for view in views), 0]
+            pairs = zip(task.reads + task.writes, offsets, strict=False)
+            places = [(n, offset * specs[n].dtype.itemsize) for n, offset in pairs]
+            if isinstance(code, Source):
+                calls.append((self._kernels[code.name], places, code.arguments, code.size))
+                continue
+            if code.scratch:
+                places.append((block + len(sizes), 0))
+                sizes[block + len(sizes)] = code.scratch
+            function = address_of(self._libraries[code.library], code.name)
+            calls.append((function, places, tuple(code.arguments), code.cost))
+        uses = [[n for n, _ in places] for _, places, _, _ in calls]
+        starts, scratch_bytes = arena.place(sizes, uses)
+        is_long = sum(cost for *_, cost in calls) > _LONG_RUN
+        program = [len(run.inputs), len(run.outputs), len(calls), max(map(len, uses))]
+        program += [scratch_bytes, is_long, *(run.reuse.get(i, -1) for i in range(len(run.outputs)))]
+        for function, places, arguments, _ in calls:
+            program += [function, len(places), len(arguments)]
+            for n, offset in places:
+                program += [min(n, block), starts.get(n, 0) + offset]
+            program += arguments
+        return self.runtime.function(program, run.outputs)
 
 
+@cache
 def start() -> CLinker | DeviceError:
     """Return the linker, or the reason why graphs must run on NumPy."""
     failure = DeviceError()

@@ -21,8 +21,7 @@ struct {
     Object *(*no_memory)(void);
     Object *empty, *contiguous;
     i64 data_offset, flags_offset;
-    /* NumPy's BLAS. Loops run on its threads if it lends them, so that two pools never compete. */
-    void (*gemm[2])(), (*gemv[2])();
+    /* Loops run on the threads of NumPy's BLAS if it lends them, so that two pools never compete. */
     int (*blas_run)(int threads, void *function, void *argument, int stride);
     int (*blas_threads)(void);
     i64 threads;

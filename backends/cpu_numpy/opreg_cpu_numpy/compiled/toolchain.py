@@ -29,6 +29,10 @@ class Toolchain:
     command: tuple[str, ...]
     flags: tuple[str, ...]
 
+    def contracting(self) -> "Toolchain":
+        """Allow fused multiply-add, as BLAS uses it, for sums whose order is free anyway."""
+        return Toolchain(self.command, (*self.flags, "-ffp-contract=fast"))
+
     def load(self, source: str) -> ctypes.CDLL:
         """Load the library for some source, from the cache if it is there."""
         status = Path(self.command[0]).stat()
@@ -62,6 +66,12 @@ class Toolchain:
                 f"set OPREG_CC=none to run graphs on NumPy\n{said}"
             )
         return scratch / f"{key}.so"
+
+
+def address_of(library: ctypes.CDLL, name: str) -> int:
+    """Return where a library has a symbol, or 0 if it has none."""
+    function = getattr(library, name, None)
+    return (ctypes.cast(function, ctypes.c_void_p).value or 0) if function else 0
 
 
 @cache

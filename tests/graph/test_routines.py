@@ -1,0 +1,86 @@
+"""The C products, convolutions and pools against the NumPy kernels, on random configurations."""
+
+import random
+
+import numpy
+import pytest
+from numpy.testing import assert_allclose
+
+import opreg
+from opreg import autograd, np
+from opreg_cpu_numpy import backend
+
+
+@pytest.fixture(autouse=True)
+def _eager_stays_on_numpy(monkeypatch):
+    monkeypatch.setattr(backend, "_FASTER_IN_C", ())
+
+
+def compare(function, arrays, dtype):
+    outcomes = []
+    for run in (function, opreg.CachedOp(function, {"compile": "always"})):
+        inputs = [np.asarray(array.astype(dtype)) for array in arrays]
+        for x in inputs:
+            x.attach_grad()
+        with autograd.record():
+            y = run(*inputs)
+        y.backward(np.asarray(numpy.random.default_rng(0).normal(size=y.shape).astype(dtype)))
+        outcomes.append([y.asnumpy(), *(x.grad.asnumpy() for x in inputs)])
+    for want, got in zip(*outcomes, strict=True):
+        scale = numpy.abs(want[numpy.isfinite(want)]).max(initial=1)
+        assert_allclose(got, want, rtol=0, atol=50 * numpy.finfo(dtype).eps * scale)
+
+
+def draws(seed):
+    return random.Random(seed), numpy.random.default_rng(seed), ["float32", "float64"][seed % 2]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_products(seed):
+    choose, rng, dtype = draws(seed)
+    m, n, k = (choose.choice([1, 2, 7, 8, 16, 35, 130, 300]) for _ in range(3))
+    batch = choose.choice([(), (), (3,), (2, 2)])
+    views = [lambda x: x, lambda x: x.mT, lambda x: x[..., 1:]]
+    left, right = choose.randrange(3), choose.randrange(3)
+    a = rng.normal(size=batch + [(m, k), (k, m), (m, k + 1)][left])
+    b = rng.normal(size=batch[choose.randrange(2) :] + [(k, n), (n, k), (k, n + 1)][right])
+    compare(lambda a, b: views[left](a) @ views[right](b), [a, b], dtype)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_convolutions(seed):
+    choose, rng, dtype = draws(seed)
+    ndim, groups = choose.choice([1, 2, 2, 3]), choose.choice([1, 1, 3])
+    kernel, stride, dilation, padding = (
+        tuple(choose.choice(options) for _ in range(ndim))
+        for options in ([1, 2, 3], [1, 1, 2, 3], [1, 1, 2], [0, 0, 1, 4])
+    )
+    size = [choose.randint(5, [300, 24, 9][ndim - 1]) for _ in range(ndim)]
+    inputs, filters = choose.choice([1, 3, 40]), choose.choice([1, 5, 17, 100])
+    shapes = [
+        (choose.choice([1, 3, 9]), groups * inputs, *size),
+        (groups * filters, inputs, *kernel),
+        *[(groups * filters,)] * choose.randrange(2),
+    ]
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    arrays = [rng.normal(size=shape) for shape in shapes]
+    compare(lambda *xs: opreg.get_op("conv")(*xs, **options), arrays, dtype)
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+def test_pools(name, seed):
+    choose, rng, dtype = draws(seed)
+    options, size = {"kernel": 2}, (6, 22)
+    if seed > 5:
+        size = [choose.randint(4, 11) for _ in range(choose.randint(1, 3))]
+        kernel = [choose.randint(1, 4) for _ in size]
+        options = {
+            "kernel": kernel,
+            "stride": [choose.randint(1, 3) for _ in size],
+            "padding": [choose.randrange(width) for width in kernel],
+            "ceil_mode": choose.random() < 0.5,
+        } | ({"count_include_pad": choose.random() < 0.5} if name == "avg_pool" else {})
+    ties = [-numpy.inf, numpy.nan, *[-1.0, 0.0, 1.0, 2.0] * 4]
+    x = rng.choice(ties, (2, 3, *size))
+    compare(lambda x: opreg.get_op(name)(x, **options), [x], dtype)
