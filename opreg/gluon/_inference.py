@@ -83,6 +83,8 @@ class _Pending:
         return self._parameter.data(current_context())
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Probing for a protocol is not a use.
+            raise AttributeError(name)
         return getattr(self._array(), name)
 
     def __getitem__(self, key: Any) -> NDArray:
