@@ -5,13 +5,17 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import attrs
 
 from opreg.codegen import _expressions as expressions
 from opreg.codegen._group import Group, Statement, Store, nest_of
-from opreg.core.dtypes import DType
+from opreg.core.dtypes import BOOL, DTYPES, FLOAT64, DType, kind
+
+_GENERIC_RANK = 4
 
 
 @attrs.frozen
@@ -32,6 +36,8 @@ class Dialect:
     """The number of work items."""
     float32_suffix: str
     """What math functions add to their names for float32."""
+    argument_array: bool = False
+    """Whether a kernel reads `Source.arguments` from one array in device memory."""
 
 
 CUDA = Dialect(
@@ -75,6 +81,7 @@ typedef double f64;
     first="(i64)get_global_id(0)",
     count="(i64)get_global_size(0)",
     float32_suffix="",
+    argument_array=True,  # OpenCL promises room for only 128 parameters.
 )
 
 
@@ -83,7 +90,8 @@ class Source:
     """A kernel whose parameters are its inputs, then its outputs, then `arguments` as int64.
 
     `text` holds no sizes, so one compiled kernel serves many shapes. Any number of work items
-    gives the same result; `size` is the most that have work to do.
+    gives the same result; `size` is the most that have work to do. In `OPENCL`, `arguments` go in
+    a buffer, which is the last parameter.
     """
 
     name: str
@@ -92,37 +100,90 @@ class Source:
     size: int
 
 
-def render(group: Group, dialect: Dialect, *, min_rank: int = 0) -> Source:
+class _Form(NamedTuple):
+    """All that a kernel's text depends on."""
+
+    rank: int
+    dtypes: tuple[DType, ...]  # Of the inputs, and then the outputs.
+    patterns: tuple[str, ...]  # How each input is read: "whole", "scalar" or "strided".
+    body: tuple[Statement, ...]
+    stores: tuple[Store, ...]
+
+
+def render(group: Group, dialect: Dialect, *, generic: bool = False) -> Source:
     """Render a group. Compile it without contracting `a * b + c`, to match eager results.
 
-    With `min_rank`, every stride is an argument and there are at least that many loops: slower,
-    but one text then serves every broadcast, which pays where compiling is slow.
+    A `generic` kernel is slower but shares its text, which pays where compiling is slow. It serves
+    every broadcast, and if it does a single op, the text holds the dtype's other ops as well.
     """
     nest = nest_of(group)
-    padding = max(0, min_rank - len(nest.sizes))
+    padding = -len(nest.sizes) % _GENERIC_RANK if generic else 0
     sizes = [1] * padding + nest.sizes
     whole = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
     size = math.prod(sizes)
     arguments = [size, *sizes[1:]]
     patterns = []
     for access, strides in zip(group.inputs, nest.strides, strict=False):
-        fixed = not min_rank and (strides == whole or not any(strides))
+        fixed = not generic and (strides == whole or not any(strides))
         patterns.append(("whole" if any(strides) else "scalar") if fixed else "strided")
         arguments += [access.offset] if fixed else [access.offset, *[0] * padding, *strides]
     dtypes = tuple(access.dtype for access in (*group.inputs, *group.outputs))
-    name, text = _text(dialect, len(sizes), dtypes, tuple(patterns), group._body, group._stores)
-    return Source(name, text, tuple(arguments), size)
+    form = _Form(len(sizes), dtypes, tuple(patterns), group._body, group._stores)
+    family = dtypes[len(patterns) - 1]  # The last input's: the first of `where` is its condition.
+    if generic and form in _single_ops(family):
+        text = _family_text(dialect, family)
+    else:
+        text = _own_text(dialect, form)
+    return Source(_kernel(dialect, form)[0], text, tuple(arguments), size)
+
+
+@cache
+def _single_ops(dtype: DType) -> dict[_Form, None]:
+    """List the generic kernels that read a dtype and do at most one op."""
+
+    def form(op: str | None, result: DType, *inputs: DType) -> _Form:
+        body = [Statement("load", read, (n,)) for n, read in enumerate(inputs)]
+        body += [Statement(op, result, tuple(range(len(inputs))))] if op else []
+        patterns = ("strided",) * len(inputs)
+        stores = (Store(len(body) - 1),)
+        return _Form(_GENERIC_RANK, (*inputs, result), patterns, tuple(body), stores)
+
+    def forms() -> Iterator[_Form]:
+        yield form(None, dtype, dtype)
+        for op, template in expressions._TABLES[kind(dtype)].items():
+            result = BOOL if op in expressions._COMPARISONS else dtype
+            inputs = [dtype] * (1 + ("{1}" in template))
+            yield form(op, result, *([BOOL, *inputs] if op == "where" else inputs))
+        for target in DTYPES:
+            # The text must also build on a device that has no float64.
+            if kind(target) != "c" and (target != FLOAT64 or dtype == FLOAT64):
+                yield form("astype", target, dtype)
+
+    return dict.fromkeys(forms())
+
+
+@cache
+def _family_text(dialect: Dialect, dtype: DType) -> str:
+    kernels = dict(_kernel(dialect, form) for form in _single_ops(dtype))  # Some are the same.
+    return _program(dialect, "".join(kernels.values()))
 
 
 @lru_cache(1024)
-def _text(
-    dialect: Dialect,
-    rank: int,
-    dtypes: tuple[DType, ...],
-    patterns: tuple[str, ...],
-    body: tuple[Statement, ...],
-    stores: tuple[Store, ...],
-) -> tuple[str, str]:
+def _own_text(dialect: Dialect, form: _Form) -> str:
+    return _program(dialect, _kernel(dialect, form)[1])
+
+
+def _program(dialect: Dialect, kernels: str) -> str:
+    text = expressions.helpers_for([kernels]) + kernels
+    float64 = dialect.float64 if re.search(r"\bf64\b", text) else ""
+    text = re.sub(r"\bm_(\w+)_f32\(", rf"\1{dialect.float32_suffix}(", text)
+    return dialect.prelude + float64 + re.sub(r"\bm_(\w+)_f64\(", r"\1(", text)
+
+
+@lru_cache(2048)
+def _kernel(dialect: Dialect, form: _Form) -> tuple[str, str]:
+    """Return a kernel's name and its definition."""
+    rank, dtypes, patterns, body, stores = form
     first_output = len(patterns)
     parameters = [
         f"{dialect.pointer}{'const ' * (n < first_output)}{expressions.storage_type(dtype)} *p{n}"
@@ -141,14 +202,19 @@ def _text(
         lines += [f"const i64 i{a} = i0 % n{a}; i0 /= n{a};" for a in range(rank - 1, 0, -1)]
     lines += expressions.statements(body, elements)
     for n, store in enumerate(stores, first_output):
-        lines.append(f"p{n}[i] = {expressions.stored(dtypes[n], f'v{store.statement}')};")
-    signature = ", ".join([*parameters, *(f"const i64 {name}" for name in integers)])
+        op, _, operands = body[store.statement]
+        value = expressions.stored(dtypes[n], f"v{store.statement}")
+        # What is only moved keeps its bits, which a half-precision NaN would lose in float32.
+        lines.append(f"p{n}[i] = {elements[int(operands[0])] if op == 'load' else value};")
+    opening = ""
+    if dialect.argument_array:
+        parameters.append(f"{dialect.pointer}const i64 *arguments")
+        reads = ", ".join(f"{name} = arguments[{n}]" for n, name in enumerate(integers))
+        opening = f"    const i64 {reads};\n"
+    else:
+        parameters += [f"const i64 {name}" for name in integers]
     loop = f"for (i64 i = {dialect.first}; i < size; i += {dialect.count})"
     inner = "".join(f"        {line}\n" for line in lines)
-    kernel = f"({signature}) {{\n    {loop} {{\n{inner}    }}\n}}\n"
-    helpers = expressions.helpers_for([kernel])
-    name = f"fused_{hashlib.sha256(kernel.encode()).hexdigest()[:12]}"
-    text = f"{helpers}{dialect.kernel} {name}{kernel}"
-    text = re.sub(r"\bm_(\w+)_f32\(", rf"\1{dialect.float32_suffix}(", text)
-    text = re.sub(r"\bm_(\w+)_f64\(", r"\1(", text)
-    return name, dialect.prelude + (dialect.float64 if "f64" in text else "") + text
+    rest = f"({', '.join(parameters)}) {{\n{opening}    {loop} {{\n{inner}    }}\n}}\n"
+    name = f"fused_{hashlib.sha256(rest.encode()).hexdigest()[:12]}"
+    return name, f"{dialect.kernel} {name}{rest}"

@@ -1,0 +1,171 @@
+"""Memory, programs and launches. This is the only module that calls pyopencl."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import pyopencl as cl
+from numpy.typing import NDArray as HostArray
+
+from opreg.backend import DTYPES
+from opreg.errors import DeviceError
+from opreg_opencl._buffer import Buffer, DType, Shape
+
+# One size for every launch, because some drivers compile a kernel again for each that they see.
+_GROUP = 64
+_PROGRAMS_KEPT = 512
+# A buffer is freed only once the queue has passed it, so the host must not run far ahead.
+_BYTES_AHEAD = 256 << 20
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """A device has no room for an array."""
+
+
+def find_devices() -> list[Device]:
+    """List every platform's usable devices, GPUs first."""
+    found: list[tuple[cl.Context, cl.Device]] = []
+    problems = []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        platforms, problems = [], [str(error)]
+    for platform in platforms:
+        try:
+            usable = [d for d in platform.get_devices() if d.available and d.compiler_available]
+            # A platform's devices share a context, so that they can copy to each other directly.
+            context = cl.Context(usable)
+        except cl.Error as error:
+            problems.append(f"{platform.name}: {error}")
+        else:
+            found += [(context, device) for device in usable]
+    if not found:
+        raise DeviceError(
+            f"no OpenCL platform has a device ({'; '.join(problems) or 'none is installed'}); "
+            "install your GPU's OpenCL driver, or PoCL for the CPU (Debian's pocl-opencl-icd)"
+        )
+    found.sort(key=lambda pair: not pair[1].type & cl.device_type.GPU)
+    return [Device(number, *pair) for number, pair in enumerate(found)]
+
+
+class Device:
+    """A device and its one in-order queue. Only `download` and `wait` wait for the queue."""
+
+    def __init__(self, number: int, context: cl.Context, device: cl.Device) -> None:
+        self.number = number
+        self.description = f"{device.name.strip()} ({device.version.strip()})"
+        doubles = "cl_khr_fp64" in device.extensions.split()
+        # Half precision is stored as 16-bit integers and computed in float32: it needs nothing.
+        self.dtypes = tuple(d for d in DTYPES if d.kind != "c" and (doubles or d != numpy.float64))
+        self.queue = cl.CommandQueue(context, device)
+        self._context, self._device = context, device
+        self._largest = device.max_mem_alloc_size
+        self._bytes_ahead = 0
+        self._process = os.getpid()
+        self._program = functools.lru_cache(_PROGRAMS_KEPT)(self._build)
+        self._building, self._launching = threading.Lock(), threading.Lock()
+
+    def empty(self, shape: Shape, dtype: DType) -> Buffer:
+        """Allocate a buffer for a kernel to fill."""
+        return self._allocate(shape, dtype, None)
+
+    def upload(self, array: HostArray[Any]) -> Buffer:
+        return self._allocate(array.shape, array.dtype, _bytes_of(array) if array.size else None)
+
+    def download(self, buffer: Buffer) -> HostArray[Any]:
+        array = numpy.empty(buffer.shape, buffer.dtype)
+        if array.size:
+            with self._errors():
+                cl.enqueue_copy(self.queue, _bytes_of(array), buffer.memory, is_blocking=True)
+        return array
+
+    def copy(self, buffer: Buffer) -> Buffer:
+        """Copy a buffer here, from this device or another."""
+        source = buffer.device
+        if source._context is not self._context:
+            return self.upload(source.download(buffer))
+        result = self.empty(buffer.shape, buffer.dtype)
+        with self._errors():
+            # On the source's queue, so that it follows earlier writes and precedes later ones.
+            copied = cl.enqueue_copy(source.queue, result.memory, buffer.memory)
+            if source is not self:
+                source.queue.flush()
+                cl.enqueue_barrier(self.queue, [copied])
+        return result
+
+    def launch(self, text: str, name: str, items: int, *arguments: Buffer | int | None) -> None:
+        """Start a kernel on at least `items` work items. An int is a `long`, and None is NULL."""
+        if not items:
+            return
+        values = [
+            x.memory if isinstance(x, Buffer) else None if x is None else numpy.int64(x)
+            for x in arguments
+        ]
+        with self._errors():
+            kernel = self._kernel(text, name)
+            # A kernel object holds its arguments until it is enqueued.
+            with self._launching:
+                kernel.set_args(*values)
+                cl.enqueue_nd_range_kernel(
+                    self.queue, kernel, (items + -items % _GROUP,), (_GROUP,)
+                )
+
+    def wait(self) -> None:
+        self._bytes_ahead = 0
+        with self._errors():
+            self.queue.finish()
+
+    def _allocate(self, shape: Shape, dtype: DType, contents: HostArray[Any] | None) -> Buffer:
+        size = math.prod(shape) * dtype.itemsize
+        if size > self._largest:
+            raise OutOfMemoryError(
+                f"opencl({self.number}) is out of memory: {dtype}{list(shape)} needs {size:,} "
+                f"bytes, and an array there holds at most {self._largest:,}; use smaller arrays"
+            )
+        if self._bytes_ahead > _BYTES_AHEAD:
+            self.wait()
+        self._bytes_ahead += size + 4096  # Small buffers and their commands cost something too.
+        flags = cl.mem_flags.READ_WRITE | (0 if contents is None else cl.mem_flags.COPY_HOST_PTR)
+        with self._errors():
+            memory = cl.Buffer(self._context, flags, max(size, 1), contents)  # It cannot be empty.
+        return Buffer(self, memory, shape, dtype)
+
+    def _kernel(self, text: str, name: str) -> cl.Kernel:
+        with self._building:
+            program, kernels = self._program(text)
+            if name not in kernels:
+                kernels[name] = cl.Kernel(program, name)
+            return kernels[name]
+
+    def _build(self, text: str) -> tuple[cl.Program, dict[str, cl.Kernel]]:
+        options = ["-w"]
+        if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        return cl.Program(self._context, text).build(options, [self._device]), {}
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        """Raise pyopencl's errors as opreg's. Drivers allocate late, so any call can run out."""
+        if os.getpid() != self._process:
+            raise DeviceError("OpenCL does not survive a fork; start processes with 'spawn'")
+        try:
+            yield
+        except cl.MemoryError as error:
+            raise OutOfMemoryError(
+                f"opencl({self.number}) is out of memory ({error}); "
+                "let go of some arrays, or use a smaller batch"
+            ) from error
+        except cl.Error as error:
+            raise DeviceError(f"opencl({self.number}) failed: {error}") from error
+
+
+def _bytes_of(array: HostArray[Any]) -> HostArray[Any]:
+    # bfloat16 has no buffer protocol.
+    return array.reshape(-1).view(numpy.uint8)
