@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
     from opreg_opencl._device import Device
 
+    Memory: TypeAlias = pyopencl.MemoryObjectHolder
+
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = numpy.dtype[Any]
 
@@ -21,7 +23,7 @@ class Buffer:
 
     __slots__ = ("device", "dtype", "memory", "shape", "size")
 
-    def __init__(self, device: Device, memory: pyopencl.Buffer, shape: Shape, dtype: DType) -> None:
+    def __init__(self, device: Device, memory: Memory, shape: Shape, dtype: DType) -> None:
         self.device = device
         self.memory = memory
         self.shape = shape

@@ -13,6 +13,7 @@ from typing import Any
 import numpy
 import pyopencl as cl
 from numpy.typing import NDArray as HostArray
+from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from opreg.backend import DTYPES
 from opreg.errors import DeviceError
@@ -21,7 +22,7 @@ from opreg_opencl._buffer import Buffer, DType, Shape
 # One size for every launch, because some drivers compile a kernel again for each that they see.
 _GROUP = 64
 _PROGRAMS_KEPT = 512
-# A buffer is freed only once the queue has passed it, so the host must not run far ahead.
+# Queued commands keep their buffers alive, so the host must not run far ahead of the device.
 _BYTES_AHEAD = 256 << 20
 
 
@@ -67,17 +68,26 @@ class Device:
         self.queue = cl.CommandQueue(context, device)
         self._context, self._device = context, device
         self._largest = device.max_mem_alloc_size
+        self._pool = MemoryPool(ImmediateAllocator(self.queue))
         self._bytes_ahead = 0
         self._process = os.getpid()
         self._program = functools.lru_cache(_PROGRAMS_KEPT)(self._build)
         self._building, self._launching = threading.Lock(), threading.Lock()
 
     def empty(self, shape: Shape, dtype: DType) -> Buffer:
-        """Allocate a buffer for a kernel to fill."""
-        return self._allocate(shape, dtype, None)
+        """Allocate a buffer for a kernel on this device to fill."""
+        size = self._reserve(shape, dtype)
+        with self._errors():
+            # Earlier kernels may still use this memory, but the queue finishes them first.
+            return Buffer(self, self._pool.allocate(size), shape, dtype)
 
     def upload(self, array: HostArray[Any]) -> Buffer:
-        return self._allocate(array.shape, array.dtype, _bytes_of(array) if array.size else None)
+        if not array.size:
+            return self.empty(array.shape, array.dtype)
+        size = self._reserve(array.shape, array.dtype)
+        with self._errors():
+            memory = cl.Buffer(self._context, cl.mem_flags.COPY_HOST_PTR, size, _bytes_of(array))
+        return Buffer(self, memory, array.shape, array.dtype)
 
     def download(self, buffer: Buffer) -> HostArray[Any]:
         array = numpy.empty(buffer.shape, buffer.dtype)
@@ -92,12 +102,13 @@ class Device:
         if source._context is not self._context:
             return self.upload(source.download(buffer))
         result = self.empty(buffer.shape, buffer.dtype)
+        if not buffer.size:
+            return result
         with self._errors():
-            # On the source's queue, so that it follows earlier writes and precedes later ones.
-            copied = cl.enqueue_copy(source.queue, result.memory, buffer.memory)
-            if source is not self:
-                source.queue.flush()
-                cl.enqueue_barrier(self.queue, [copied])
+            _follow(self.queue, source.queue)  # For the data to be ready,
+            size = buffer.size * buffer.dtype.itemsize
+            cl.enqueue_copy(self.queue, result.memory, buffer.memory, byte_count=size)
+            _follow(source.queue, self.queue)  # and to stay as it is until it has been read.
         return result
 
     def launch(self, text: str, name: str, items: int, *arguments: Buffer | int | None) -> None:
@@ -122,7 +133,8 @@ class Device:
         with self._errors():
             self.queue.finish()
 
-    def _allocate(self, shape: Shape, dtype: DType, contents: HostArray[Any] | None) -> Buffer:
+    def _reserve(self, shape: Shape, dtype: DType) -> int:
+        """Return the bytes to allocate for an array, and keep unused memory within bounds."""
         size = math.prod(shape) * dtype.itemsize
         if size > self._largest:
             raise OutOfMemoryError(
@@ -131,11 +143,10 @@ class Device:
             )
         if self._bytes_ahead > _BYTES_AHEAD:
             self.wait()
+            if self._pool.managed_bytes - self._pool.active_bytes > self._largest // 4:
+                self._pool.free_held()
         self._bytes_ahead += size + 4096  # Small buffers and their commands cost something too.
-        flags = cl.mem_flags.READ_WRITE | (0 if contents is None else cl.mem_flags.COPY_HOST_PTR)
-        with self._errors():
-            memory = cl.Buffer(self._context, flags, max(size, 1), contents)  # It cannot be empty.
-        return Buffer(self, memory, shape, dtype)
+        return max(size, 1)  # OpenCL has no empty buffers.
 
     def _kernel(self, text: str, name: str) -> cl.Kernel:
         with self._building:
@@ -164,6 +175,14 @@ class Device:
             ) from error
         except cl.Error as error:
             raise DeviceError(f"opencl({self.number}) failed: {error}") from error
+
+
+def _follow(queue: cl.CommandQueue, other: cl.CommandQueue) -> None:
+    """Make what `queue` is given from now on wait for what `other` has been given so far."""
+    if queue is not other:
+        reached = cl.enqueue_marker(other)
+        other.flush()
+        cl.enqueue_barrier(queue, [reached])
 
 
 def _bytes_of(array: HostArray[Any]) -> HostArray[Any]:
