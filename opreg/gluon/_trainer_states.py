@@ -41,7 +41,7 @@ def save(path: storage.FilePath, updater: Updater, parameters: Sequence[Paramete
         "parameters": entries,
         "random": {"rank": own_rank(), "streams": streams},
     }
-    storage.save(path, arrays, notes=notes)
+    storage.save_with_notes(path, arrays, notes)
 
 
 def _described(owner: object) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from opreg.storage import _params, _safetensors
 from opreg.storage._contents import MAX_HEADER_BYTES, Contents, Malformed
 
 FilePath: TypeAlias = str | os.PathLike[str]
+Saved: TypeAlias = Mapping[str, NDArray] | Sequence[NDArray] | NDArray
 Loaded: TypeAlias = dict[str, NDArray] | list[NDArray]
 
 
@@ -26,16 +27,13 @@ def refusal(path: FilePath, cause: str) -> CheckpointError:
     return CheckpointError(f"cannot load {os.fsdecode(path)}: {cause}")
 
 
-def save(
-    path: FilePath,
-    data: Mapping[str, NDArray] | Sequence[NDArray] | NDArray,
-    *,
-    notes: Mapping[str, Any] | None = None,
-) -> None:
-    """Write an array, a list or a dict of arrays as safetensors. A failure leaves the old file.
+def save(fname: FilePath, data: Saved) -> None:
+    """Write an array, a list or a dict of arrays as safetensors. A failure leaves the old file."""
+    save_with_notes(fname, data, {})
 
-    `notes` are JSON values, which `load_with_notes` gives back.
-    """
+
+def save_with_notes(path: FilePath, data: Saved, notes: Mapping[str, Any]) -> None:
+    """Do what `save` does, and store JSON values beside the arrays."""
     trace.require_eager("saving to a file")
     target = _path(path, "save")
     names = list(data) if isinstance(data, Mapping) else None
@@ -58,20 +56,20 @@ def save(
         raise error(f"cannot write {target}: it is not a regular file; give a file's path")
     try:
         with replacing(target) as draft:
-            _safetensors.write(draft, Contents(values, names, dict(notes or {})))
+            _safetensors.write(draft, Contents(values, names, dict(notes)))
     except OSError as error:
         if error.strerror is None:
             raise
         raise OSError(error.errno, error.strerror, str(target)) from None  # Not the draft's name.
 
 
-def load(path: FilePath) -> Loaded:
+def load(fname: FilePath) -> Loaded:
     """Read safetensors or MXNet's `.params` onto the CPU: a dict if it has names, else a list."""
-    return load_with_notes(path)[0]
+    return load_with_notes(fname)[0]
 
 
 def load_with_notes(path: FilePath) -> tuple[Loaded, Mapping[str, Any]]:
-    """Return what `load` does, and the notes that `save` was given."""
+    """Return what `load` does, and the notes that `save_with_notes` stored."""
     trace.require_eager("loading a file")
     try:
         contents = _read(_path(path, "load"))

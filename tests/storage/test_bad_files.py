@@ -108,7 +108,7 @@ def test_mxnets_older_layouts_and_rarer_dtypes_open(load):
 @pytest.fixture
 def own_file(tmp_path):
     arrays = {"w": from_host([[1.0, 2.0]], "float32"), "z": from_host(1j)}
-    storage.save(tmp_path / "own", arrays, notes={"rate": 0.5})
+    storage.save_with_notes(tmp_path / "own", arrays, {"rate": 0.5})
     return (tmp_path / "own").read_bytes()
 
 
