@@ -1,0 +1,151 @@
+"""Graphs written before their arrays exist. Each `nd` function that computes is here by name.
+
+Any op, called on a Symbol, gives a Symbol too. `opreg.CachedOp(symbol)` runs one.
+"""
+
+import functools
+import inspect
+import math
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from opreg import nd
+from opreg.core.context import Shape
+from opreg.core.dtypes import as_dtype
+from opreg.core.errors import ArgumentError, ShapeError
+from opreg.core.methods import as_tuple
+from opreg.core.op import Op
+from opreg.graph import nodes
+from opreg.graph import symbol as graph
+from opreg.graph.symbol import Symbol
+from opreg.nd._spelling import bind
+
+_EAGER_ONLY = {"NDArray", "concatenate", "linalg", "load", "random", "save", "seed", "waitall"}
+_FUNCTIONS = [name for name in nd.__all__ if name not in _EAGER_ONLY]
+
+__all__ = ["Group", "Symbol", "Variable", "linalg", "random", "var"]
+__all__ += _FUNCTIONS
+
+
+def var(name: str, *, shape: int | Sequence[int] | None = None, dtype: Any = None) -> Symbol:
+    """Make an input. `shape` and `dtype` are the defaults of `infer_shape` and `infer_type`."""
+    if not isinstance(name, str) or not name:
+        raise ArgumentError(f"var: a name is a non-empty string, not {name!r}")
+    sizes = None if shape is None else graph.checked_shape(shape)
+    return _symbol(nodes.Variable(name, sizes, None if dtype is None else as_dtype(dtype)))
+
+
+Variable = var
+
+
+def _symbol(variable: nodes.Variable) -> Symbol:
+    return Symbol([nodes.Output(variable, 0)])
+
+
+def Group(symbols: Iterable[Symbol]) -> Symbol:
+    """Make one Symbol of the outputs of several."""
+    members = list(symbols) if isinstance(symbols, Iterable) else []
+    if not members or not all(isinstance(member, Symbol) for member in members):
+        raise ArgumentError(f"Group: takes a list of one or more Symbols, not {symbols!r}")
+    return Symbol(output for member in members for output in member._outputs)
+
+
+def _dense(data: Shape, given: Any) -> dict[str, Shape]:
+    features = math.prod(data[1:]) if given.flatten else data[-1]
+    return {"weight": (given.num_hidden, features), "bias": (given.num_hidden,)}
+
+
+def _filters(inner: int, outer: int, given: Any) -> dict[str, Shape]:
+    kernel = (None,) if given.kernel is None else as_tuple(given.kernel)
+    group = inner and inner // given.num_group
+    return {"weight": (outer, group, *kernel), "bias": (given.num_filter,)}
+
+
+_AFFINE = ("gamma", "beta")
+_STATES = ("moving_mean", "moving_var")
+
+# For each layer, the shapes of its weights, from its data's shape and its arguments.
+_WEIGHTS: dict[str, Callable[[Shape, Any], dict[str, Shape]]] = {
+    "BatchNorm": lambda data, given: dict.fromkeys(_AFFINE + _STATES, (data[given.axis],)),
+    "Convolution": lambda data, given: _filters(data[1], given.num_filter, given),
+    "Deconvolution": lambda data, given: _filters(given.num_filter, data[1], given),
+    "Embedding": lambda data, given: {"weight": (given.input_dim, given.output_dim)},
+    "FullyConnected": _dense,
+    "GroupNorm": lambda data, given: dict.fromkeys(_AFFINE, (given.num_groups,)),
+    "InstanceNorm": lambda data, given: dict.fromkeys(_AFFINE, (data[1],)),
+    "LayerNorm": lambda data, given: dict.fromkeys(_AFFINE, (data[given.axis],)),
+    "LeakyReLU": lambda data, given: {"gamma": (data[1],)},
+}
+
+
+def _weight_shapes(kind: str, arguments: Mapping[str, Any], data: Shape) -> dict[Any, Shape]:
+    try:
+        shapes = _WEIGHTS[kind](data, types.SimpleNamespace(**arguments))
+    except (IndexError, ZeroDivisionError):
+        raise ShapeError(f"{kind}: its arguments do not fit data of shape {data}") from None
+    return {
+        graph.as_operand(arguments[key]): shape
+        for key, shape in shapes.items()
+        if isinstance(arguments[key], Symbol) and None not in shape
+    }
+
+
+def _add_weights(kind: str, name: str, bound: inspect.BoundArguments) -> None:
+    """Give a layer a variable for each weight that the call leaves out."""
+    given = bound.arguments
+    unused = {"bias": given.get("no_bias"), "gamma": given.get("act_type", "prelu") != "prelu"}
+    for key in ("weight", "bias", *_AFFINE, *_STATES):
+        if key in given and given[key] is None and not unused.get(key):
+            given[key] = _symbol(nodes.Variable(f"{name}_{key}", auxiliary=key in _STATES))
+
+
+def _symbolic(function: Callable[..., Any]) -> Callable[..., Symbol]:
+    kind = function.__name__
+    if isinstance(function, Op):
+
+        @functools.wraps(function, updated=())
+        def apply(*args: Any, name: str | None = None, **kwargs: Any) -> Symbol:
+            return graph.defer_op(function, args, kwargs, name)
+
+        return apply
+    parameters = [
+        p.replace(default=None) if kind in _WEIGHTS and p.default is p.empty and position else p
+        for position, p in enumerate(inspect.signature(function).parameters.values())
+        if p.name not in ("name", "out")
+    ]
+    signature = inspect.Signature(parameters)
+
+    @functools.wraps(function, updated=())
+    def build(*args: Any, name: str | None = None, **kwargs: Any) -> Symbol:
+        bound = bind(kind, signature, args, kwargs)
+        bound.apply_defaults()
+        name = name or graph.fresh_name(kind)
+        weights = None
+        if kind in _WEIGHTS:
+            _add_weights(kind, name, bound)
+            weights = functools.partial(_weight_shapes, kind, bound.arguments)
+        count = graph.count_of(kind, bound.arguments)
+        return graph.defer(function, name, bound.args, bound.kwargs, count, weights)
+
+    return build
+
+
+def _namespace(module: types.ModuleType) -> Any:
+    names = [name for name in module.__all__ if name not in _EAGER_ONLY]
+    return types.SimpleNamespace(**{name: _symbolic(getattr(module, name)) for name in names})
+
+
+linalg = _namespace(nd.linalg)
+random = _namespace(nd.random)
+
+
+@functools.cache
+def __getattr__(name: str) -> Callable[..., Symbol]:
+    if name not in _FUNCTIONS:
+        raise AttributeError(f"module 'opreg.sym' has no attribute {name!r}")
+    return _symbolic(getattr(nd, name))
+
+
+def __dir__() -> list[str]:
+    return __all__
