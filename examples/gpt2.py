@@ -1,6 +1,6 @@
 """Continue a text with distilbert/distilgpt2.
 
-Needs huggingface_hub and tokenizers.
+Needs huggingface_hub, and tokenizers 1.0 or later.
 """
 
 import argparse
@@ -108,7 +108,6 @@ def generate(net, prompt, count, temperature=0.0):
 def main():
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
-    from tokenizers.decoders import DecodeStream
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="The best way to learn a language is")
@@ -118,7 +117,7 @@ def main():
     parser.add_argument("--device", default="cpu", help="a device type, such as cpu or gpu")
     options = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     prompt = tokenizer.encode(options.prompt).ids
     opreg.random.seed(options.seed)
     with opreg.Context(options.device):
@@ -127,9 +126,9 @@ def main():
         if not 0 < len(prompt) <= net.context - options.tokens:
             parser.error(f"give a prompt, and keep it and --tokens within {net.context} tokens")
         print(options.prompt, end="", flush=True)
-        stream = DecodeStream(skip_special_tokens=True)
+        stream = tokenizer.decode_stream(skip_special_tokens=True)
         for token in generate(net, prompt, options.tokens, options.temperature):
-            print(stream.step(tokenizer, token) or "", end="", flush=True)
+            print(stream.step(token) or "", end="", flush=True)
     print()
 
 

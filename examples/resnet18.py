@@ -81,7 +81,7 @@ def read_image(path=None):
     if path is None:
         from sklearn.datasets import load_sample_image
 
-        image = Image.fromarray(load_sample_image("flower.jpg"))
+        image = Image.fromarray(load_sample_image("china.jpg"))
     else:
         image = Image.open(path).convert("RGB")
     pixels = numpy.asarray(ImageOps.crop(ImageOps.fit(image, (236, 236)), 6)) / 255
@@ -93,7 +93,7 @@ def main():
     from huggingface_hub import hf_hub_download
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("image", nargs="?", type=Path, help="by default, a photograph of a flower")
+    parser.add_argument("image", nargs="?", type=Path, help="by default, a photograph of a pagoda")
     parser.add_argument("--device", default="cpu", help="a device type, such as cpu or gpu")
     options = parser.parse_args()
     ctx = opreg.Context(options.device)

@@ -71,11 +71,11 @@ class Block:
     """
 
     # Replaced whenever the block changes, which makes every graph that ran it trace again.
-    _version: object = None
+    _graph_version: object = None
     _hooks: tuple[dict[HookHandle, Any], dict[HookHandle, Any]] = ({}, {})
     _hooked = False
     _unsettled = False  # Some of its own parameters may still lack a shape.
-    _graph: Callable[..., Any] | None = None
+    _cached_op: Callable[..., Any] | None = None
 
     def __init__(self, prefix: str | None = None, params: ParameterDict | None = None) -> None:
         if not isinstance(prefix, str | None) or not isinstance(params, ParameterDict | None):
@@ -128,16 +128,16 @@ class Block:
             )
         super().__setattr__(name, value)
         if isinstance(value, Block | Parameter) or isinstance(old, Block | Parameter):
-            self._register(name, value)
+            self._register_attribute(name, value)
         # What forward itself notes down, such as a count, must not retire the graph it is making.
         elif not tracing:
-            self._changed()
+            self._retire_graphs()
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        self._register(name, None)
+        self._register_attribute(name, None)
 
-    def _register(self, name: str, value: object) -> None:
+    def _register_attribute(self, name: str, value: object) -> None:
         old = self._reg_params.get(name)
         if isinstance(value, Block):
             self.register_child(value, name)
@@ -152,11 +152,11 @@ class Block:
             self.params._params.pop(old.name, None)
         if isinstance(value, Parameter):
             self.params.update({value.name: value})
-        self._changed()
+        self._retire_graphs()
 
-    def _changed(self) -> None:
-        vars(self)["_version"] = object()
-        trace.watch(self, "_version")
+    def _retire_graphs(self) -> None:
+        vars(self)["_graph_version"] = object()
+        trace.watch(self, "_graph_version")
 
     def register_child(self, block: Block, name: str | None = None) -> None:
         """Make `block` a child, which assigning it to an attribute also does."""
@@ -165,7 +165,7 @@ class Block:
                 f"a child must be a Block, not {block!r}; wrap a function in nn.Lambda"
             )
         self._children[str(len(self._children)) if name is None else name] = block
-        self._changed()
+        self._retire_graphs()
 
     def _walk(self) -> Iterator[Block]:
         yield self
@@ -270,7 +270,7 @@ class Block:
         dtype keeps its "current" one or takes the "saved" one, as `dtype_source` says.
         """
         options = (ctx, allow_missing, ignore_extra, cast_dtype, dtype_source)
-        self._load(_checkpoint.read(filename), _checkpoint.Load(filename, *options))
+        self._load_arrays(_checkpoint.read(filename), _checkpoint.Load(filename, *options))
 
     def load_dict(
         self,
@@ -283,9 +283,9 @@ class Block:
     ) -> None:
         """Load arrays by name, as `load_parameters` does from a file."""
         options = (ctx, allow_missing, ignore_extra, cast_dtype, dtype_source)
-        self._load(param_dict, _checkpoint.Load(None, *options))
+        self._load_arrays(param_dict, _checkpoint.Load(None, *options))
 
-    def _load(self, arrays: Mapping[str, NDArray], load: _checkpoint.Load) -> None:
+    def _load_arrays(self, arrays: Mapping[str, NDArray], load: _checkpoint.Load) -> None:
         by_name = {k: v for block in self._walk() for k, v in block.params.items()}
         # An automatic prefix counts the blocks made before this one, so the file's may differ.
         pattern = re.compile(rf"{re.escape(self._alias())}\d+_")
@@ -317,7 +317,7 @@ class Block:
 
     def _set_hooks(self, before: dict[HookHandle, Any], after: dict[HookHandle, Any]) -> None:
         vars(self).update(_hooks=(before, after), _hooked=bool(before or after))
-        self._changed()
+        self._retire_graphs()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run `forward`, with the first input's context as the default one."""
@@ -328,10 +328,14 @@ class Block:
         if ctx is not current_context():
             with ctx:
                 return Block.__call__(self, *args, **kwargs)
-        run = self._run if self._graph is None or current().trace is not None else self._graph
+        run = (
+            self._run_forward
+            if self._cached_op is None or current().trace is not None
+            else self._cached_op
+        )
         if not self._hooked:
             return run(*args, **kwargs)
-        trace.watch(self, "_version")
+        trace.watch(self, "_graph_version")
         trace.require_eager("a block with hooks")
         before, after = self._hooks
         for hook in before.values():
@@ -341,9 +345,9 @@ class Block:
             hook(self, args, output)
         return output
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
+    def _run_forward(self, *args: Any, **kwargs: Any) -> Any:
         if current().trace is not None:
-            trace.watch(self, "_version")
+            trace.watch(self, "_graph_version")
         if self._unsettled:
             self._settle(args or kwargs.values())
         return self.forward(*args, **kwargs)
@@ -381,8 +385,8 @@ class Block:
         with contextlib.ExitStack() as hooks, predict_mode():
             for block in dict.fromkeys(self._walk()):
                 # Hooks would make a graph run eagerly in any case, with a warning.
-                hooks.callback(vars(block).update, _graph=block._graph)
-                vars(block)["_graph"] = None
+                hooks.callback(vars(block).update, _cached_op=block._cached_op)
+                vars(block)["_cached_op"] = None
                 hooks.enter_context(
                     block.register_forward_hook(lambda b, _, y: calls.append((b, y)))
                 )

@@ -19,19 +19,19 @@ class HybridBlock(Block):
     `F` is `opreg.nd` and the block's own parameters arrive as arrays, by attribute name.
     """
 
-    _graph: CachedOp | None = None
+    _cached_op: CachedOp | None = None
 
     @property
     def cached_op(self) -> CachedOp | None:
         """The block's `CachedOp` while it is hybridized; its `plan()` shows the latest call."""
-        return self._graph
+        return self._cached_op
 
     def hybridize(self, active: bool = True, **kwargs: Any) -> None:
         # MXNet's `clear` asks for what always happens here, and `backend=None` for nothing.
         flags = {k: v for k, v in kwargs.items() if k != "clear" and v is not None}
-        run: Any = partial(self._run)
+        run: Any = partial(self._run_forward)
         run.__qualname__ = f"{type(self).__name__} {self.name!r}"  # For the graph's warnings.
-        self._graph = CachedOp(run, flags) if active else None
+        self._cached_op = CachedOp(run, flags) if active else None
         # Children's graphs serve when they are called alone, or when this block must run eagerly.
         super().hybridize(active, **kwargs)
 
