@@ -300,8 +300,11 @@ def _unpacked(values: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 and not hasattr(values[0], "__index__") else values
 
 
+_new = object.__new__
+
+
 def wrap(buffer: Buffer, spec: Spec, node: Node | None = None) -> NDArray:
-    array = object.__new__(NDArray)
+    array = _new(NDArray)
     array._buf = buffer
     array._spec = spec
     array._node = node

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opreg.core import dispatch, host, state, tape, views
-from opreg.core.array import NDArray, wrap
-from opreg.core.context import Context, Spec, current_context
+from opreg.core.array import NDArray, alias, wrap
+from opreg.core.context import Spec, current_context
 from opreg.core.errors import AutogradError
 
 
@@ -21,8 +21,43 @@ def zeros(spec: Spec) -> NDArray:
     return filled(0, spec)
 
 
+class _Pending:
+    """The gradients that have been sent to nodes, and the order in which to take them up."""
+
+    def __init__(self) -> None:
+        self.sums: dict[tape.Node, Any] = {}
+        self.patches: dict[tape.Node, list[tape.Patch]] = {}
+        self.queue: list[tuple[int, tape.Node]] = []
+
+    def send(self, nodes: Sequence[tape.Node | None], grads: Sequence[Any]) -> None:
+        sums, zero = self.sums, tape.ZERO
+        for node, grad in zip(nodes, grads):  # noqa: B905 (optional inputs may have no entry)
+            if node is None or grad is None:
+                continue
+            if grad.__class__ is tape.Patch:
+                self.patches.setdefault(node, []).append(grad)
+                grad = zero
+            if node not in sums:
+                heapq.heappush(self.queue, (node.rank, node))
+                sums[node] = grad
+            elif grad is not zero:
+                earlier = sums[node]
+                sums[node] = grad if earlier is zero else earlier + grad
+
+    def send_through(self, port: Any, grad: Any) -> None:
+        owner = port.parents[0]
+        if owner not in self.sums:
+            self.send((owner,), ({},))
+        grads = self.sums[owner]
+        earlier = grads.get(port.position, tape.ZERO)
+        if earlier is tape.ZERO:
+            grads[port.position] = grad
+        elif grad is not tape.ZERO:
+            grads[port.position] = earlier + grad
+
+
 def propagate(
-    seeds: Iterable[tuple[tape.Node | None, Any]],
+    seeds: Sequence[tuple[tape.Node | None, Any]],
     targets: Sequence[tape.Node | None] | None,
     *,
     retain_graph: bool,
@@ -33,100 +68,57 @@ def propagate(
     With no targets, every attached array is one. The rules' own ops are recorded if recording is
     on, and nothing but the tape is changed.
     """
-    zero, port = tape.ZERO, tape.Port
-    sums: dict[tape.Node, Any] = {}
-    patches: dict[tape.Node, list[tape.Patch]] = {}
-    queue: list[tuple[int, tape.Node]] = []
-    found: dict[tape.Node, Any] = {}
-
-    def send(node: tape.Node, grad: Any) -> None:
-        if grad.__class__ is tape.Patch:
-            patches.setdefault(node, []).append(grad)
-            grad = zero
-        earlier = sums.get(node)
-        if earlier is None:
-            heapq.heappush(queue, (node.rank, node))
-            sums[node] = grad
-        elif grad is not zero:
-            sums[node] = grad if earlier is zero else earlier + grad
-
-    for start, grad in seeds:
-        if start is not None:
-            send(start, grad)
+    pending = _Pending()
+    pending.send([node for node, _ in seeds], [grad for _, grad in seeds])
+    sums, patches, queue, zero = pending.sums, pending.patches, pending.queue, tape.ZERO
     goals = None if targets is None else {node for node in targets if node is not None}
     useful = None if goals is None else _leading_to(goals, sums, stop_at_targets)
+    found: dict[tape.Node, Any] = {}
     outer = now = state.current()
     default = current_context()
     try:
         while queue:
             node = heapq.heappop(queue)[1]
-            grad = sums.pop(node)
-            if grad is not zero and node.spec is not None:
-                # A handle of its own, with the only reference to the buffer if that is possible.
-                grad = wrap(grad._buf, grad._spec, grad._node)
+            grad, parents, spec = sums.pop(node), node.parents, node.spec
             if patches and node in patches:
-                grad = _patched(grad, patches.pop(node), node.spec)
-            if node in goals if goals is not None else node.is_end:
+                grad = grad if grad is zero else alias(grad, grad._node)
+                grad = _patched(grad, patches.pop(node), spec)
+            if node.is_end if goals is None else node in goals:
                 found[node] = grad
                 if stop_at_targets:
                     continue
-                if node.parents and grad is not zero:
-                    grad = wrap(grad._buf, grad._spec, grad._node)
-            parents = node.parents
-            if parents is None and grad is not zero:
-                raise AutogradError(
-                    "backward: this graph was freed by an earlier backward; pass "
-                    "retain_graph=True to the first one, or record the forward pass again"
-                )
             if not parents:
+                if parents is None and grad is not zero:
+                    raise AutogradError(
+                        "backward: this graph was freed by an earlier backward; pass "
+                        "retain_graph=True to the first one, or record the forward pass again"
+                    )
                 continue
             wanted = parents if useful is None else [p if p in useful else None for p in parents]
             if useful is not None and not any(wanted):
                 continue
-            if node.__class__ is port:
-                owner: Any = parents[0]
-                if owner not in sums:
-                    send(owner, {})
-                _add_output(sums[owner], node.position, grad)
+            is_zero = grad is zero if spec is not None else all(g is zero for g in grad.values())
+            if node.__class__ is tape.Port:
+                pending.send_through(node, grad)
+            elif is_zero and not node.routes_zeros:
+                pending.send(wanted, [zero] * len(wanted))
             else:
                 # Rules run in the forward pass's mode, and make new arrays on its context.
-                context = node.spec.context if node.spec is not None else _context_of(node)
+                context = (spec or next(filter(None, parents)).spec).context
                 if node.training is not now.training or context is not default:
                     now = now.replace({"training": node.training, "contexts": (context,)})
                     default = context
                     state.install(now)
-                _pass_on(node, grad, wanted, send)
-            if not retain_graph and grad is not zero and node.spec is not None:
+                if spec is not None and not is_zero:
+                    # A handle of its own, and if possible the only reference to the buffer.
+                    grad = wrap(grad._buf, spec, grad._node)
+                pending.send(wanted, node.backward(grad, wanted))
+            if not (retain_graph or is_zero) and spec is not None:
                 node.release()
     finally:
         if now is not outer:
             state.install(outer)
     return found
-
-
-def _context_of(node: tape.Node) -> Context:
-    context: Context = next(p for p in node.parents or () if p is not None).spec.context
-    return context
-
-
-def _pass_on(node: tape.Node, grad: Any, wanted: Sequence[tape.Node | None], send: Any) -> None:
-    zero = tape.ZERO
-    all_zero = grad is zero or (node.spec is None and all(g is zero for g in grad.values()))
-    if all_zero and not node.routes_zeros:
-        grads: Sequence[Any] = [zero] * len(wanted)
-    else:
-        grads = node.backward(grad, wanted)
-    for parent, result in zip(wanted, grads, strict=False):
-        if parent is not None and result is not None:
-            send(parent, result)
-
-
-def _add_output(grads: dict[int, Any], position: int, grad: Any) -> None:
-    earlier = grads.get(position, tape.ZERO)
-    if earlier is tape.ZERO:
-        grads[position] = grad
-    elif grad is not tape.ZERO:
-        grads[position] = earlier + grad
 
 
 def _leading_to(goals: set[tape.Node], starts: Iterable[tape.Node], stop: bool) -> set[tape.Node]:

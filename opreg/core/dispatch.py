@@ -33,29 +33,42 @@ def call(name: str, /, *inputs: Any, **attributes: Any) -> NDArray:
 
 def apply(op: Op[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     state = current()
+    # Unrolled for one and two inputs, and with no call that can be avoided: this is the hot path.
+    count = len(args)
     try:
-        key = [x if x is None else x._spec for x in args]
-        if kwargs:
-            for name, value in kwargs.items():
-                key += (name, freeze(value))
-        step = op._steps[tuple(key)]
+        if count == 1:
+            key: tuple[Any, ...] = (args[0]._spec,)
+            buffers: Sequence[Any] = (args[0]._buf,)
+        elif count == 2 and args[1] is not None:
+            x, y = args
+            key, buffers = (x._spec, y._spec), (x._buf, y._buf)
+        else:
+            key = tuple([x if x is None else x._spec for x in args])
+            buffers = [x if x is None else x._buf for x in args]
+        step = op._steps[key + _attribute_key(kwargs) if kwargs else key]
     except (AttributeError, KeyError, TypeError):
         step = None
     if step is None:
         return _apply_unseen(op, args, kwargs, state)
-    spec = step.spec
-    if spec is None or not state.direct or len(args) != len(step.call.inputs):
+    if step.spec is None or not state.direct or count != len(step.call.inputs):
         return _execute(step, args, state)
     out = _new(NDArray)
     try:
-        out._buf = quiet().run(step.run, *[x if x is None else x._buf for x in args])
+        out._buf = quiet().run(step.run, *buffers)
     except Exception as error:
         raise _explain(error, step, args)  # noqa: B904 (the cause is set where there is one)
-    out._spec = spec
+    out._spec = step.spec
     out._node = out._ties = None
     if state.recording and step.tracks:
         tape.record(step, args, out, state.training)
     return out
+
+
+def _attribute_key(attributes: Mapping[str, Any]) -> tuple[Any, ...]:
+    key: tuple[Any, ...] = ()
+    for name, value in attributes.items():
+        key += (name, value if value.__class__ is int else freeze(value))
+    return key
 
 
 def binary_method(name: str, reflected: bool = False) -> Callable[[Any, Any], NDArray]:
@@ -66,7 +79,8 @@ def binary_method(name: str, reflected: bool = False) -> Callable[[Any, Any], ND
         if other.__class__ is not NDArray and not isinstance(other, NDArray):
             if other.__class__ not in (float, int) and as_scalar(other) is None:
                 return _apply_foreign(op, self, other, reflected)
-            key = (op, spec, other.__class__, other if other.__class__ is int else freeze(other))
+            is_plain = other.__class__ is int or (other and other.__class__ is float)
+            key = (op, spec, other.__class__, other if is_plain else freeze(other))
             known = _scalars.get(key) if state.direct else None
             if known is None:
                 known = _operands(op, (self, other))[1]
@@ -122,10 +136,8 @@ def _apply_unseen(
     if any(x is not None for x in args):
         if len(op._steps) >= _STEPS_KEPT:
             op._steps.clear()
-        key = [x if x is None else x._spec for x in args]
-        for name, value in kwargs.items():
-            key += (name, freeze(value))
-        op._steps[tuple(key)] = step
+        specs = tuple([x if x is None else x._spec for x in args])
+        op._steps[specs + _attribute_key(kwargs)] = step
     return _execute(step, inputs, state)
 
 

@@ -21,8 +21,11 @@ def freeze(value: Any) -> Any:
     if cls in _UNAMBIGUOUS:
         return value
     if cls is tuple or cls is list:
-        return tuple([v if v.__class__ is int else freeze(v) for v in value])
-    if cls is float and value and value == value:
+        for item in value:
+            if item.__class__ is not int:
+                return tuple(map(freeze, value))
+        return tuple(value)
+    if cls is bool or (cls is float and value and value == value):
         return (cls, value)
     if isinstance(value, float | complex | numpy.inexact):
         return (cls, repr(value))

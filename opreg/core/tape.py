@@ -142,7 +142,9 @@ def connect(node: Node, outputs: NDArray | Sequence[NDArray]) -> None:
 def dense(grads: dict[int, Any], specs: Sequence[Spec]) -> tuple[NDArray, ...]:
     """Give each output a gradient: an unused one gets zeros of its own shape, dtype and context."""
     return tuple(
-        grad if isinstance(grad := grads.get(position), NDArray) else backward.zeros(spec)
+        alias(grad, grad._node)
+        if isinstance(grad := grads.get(position), NDArray)
+        else backward.zeros(spec)
         for position, spec in enumerate(specs)
     )
 
@@ -216,7 +218,12 @@ class OpNode(Node):
 
 def record(step: Step, inputs: Sequence[Any], result: Any, training: bool) -> None:
     """Put a call on the tape if any of its inputs is there."""
-    parents = [x if x is None else x._node for x in inputs]
+    if len(inputs) == 1:
+        parents: Sequence[Node | None] = (inputs[0]._node,)
+    elif len(inputs) == 2 and inputs[0] is not None is not inputs[1]:
+        parents = (inputs[0]._node, inputs[1]._node)
+    else:
+        parents = [x if x is None else x._node for x in inputs]
     if not any(parents):
         return
     node = OpNode.__new__(OpNode)
@@ -248,26 +255,29 @@ def record(step: Step, inputs: Sequence[Any], result: Any, training: bool) -> No
 
 
 def checked(
-    name: str, result: Any, specs: Sequence[Spec | None], wanted: Sequence[object]
+    name: str, result: Any, specs: Sequence[Any], wanted: Sequence[object]
 ) -> list[Cotangent]:
     """Turn what a gradient rule returned into gradients with their inputs' shapes and dtypes."""
-    grads = list(result) if isinstance(result, tuple | list) else [result]
+    grads = [*result] if isinstance(result, (tuple, list)) else [result]
     if len(grads) != len(specs) and (len(grads) > len(specs) or any(specs[len(grads) :])):
         raise AutogradError(
             f"{name}: the gradient rule returned {len(grads)} gradient(s) for {len(specs)} "
             "input(s); return one for each, with None where there is none"
         )
     for position, grad in enumerate(grads):
-        spec = specs[position]
-        if wanted[position] is None or spec is None:
+        if wanted[position] is None:
             grads[position] = None
             continue
         if grad.__class__ is not NDArray and callable(grad):
             grad = grads[position] = grad()
+        if grad.__class__ is NDArray and grad._spec is specs[position]:
+            continue
         if grad is None:
             grads[position] = ZERO
-        elif grad.__class__ is not Patch and getattr(grad, "_spec", None) is not spec:
-            grads[position] = _fitted(grad, spec, f"{name}: the gradient of input {position}")
+        elif grad.__class__ is not Patch:
+            grads[position] = _fitted(
+                grad, specs[position], f"{name}: the gradient of input {position}"
+            )
     return grads
 
 
@@ -291,4 +301,4 @@ def _fitted(grad: object, spec: Spec, subject: str) -> NDArray:
             grad = dispatch.call("reshape", grad, shape=spec.shape)
     if grad.dtype != spec.dtype:
         grad = dispatch.call("astype", grad, dtype=spec.dtype)
-    return alias(grad, grad._node)
+    return grad

@@ -108,10 +108,9 @@ class Builder:
     def reduce(self, name: str, x: Node, axes: Sequence[int], shape: Shape) -> Node:
         sizes = x.spec.shape
         axes = tuple(sorted(axis for axis in axes if sizes[axis] != 1))
-        if axes:
-            kept = tuple(1 if axis in axes else size for axis, size in enumerate(sizes))
-            x = self.node(Kind.REDUCE, shaped(x.spec, kept), (x,), (name, axes))
-        return self.reshape(x, shape)
+        if not axes:
+            return self.reshape(x, shape)
+        return self.node(Kind.REDUCE, shaped(x.spec, shape), (x,), (name, axes))
 
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
         shape = list(parts[0].spec.shape)

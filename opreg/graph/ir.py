@@ -22,7 +22,7 @@ class Kind(enum.Enum):
     # The rest appear only where a backend fuses.
     VIEW = enum.auto()  # A Layout over its input, which is never a view.
     MAP = enum.auto()  # An elementwise op's name. Its inputs broadcast.
-    REDUCE = enum.auto()  # "sum" or "max", and the axes, which stay with size 1.
+    REDUCE = enum.auto()  # "sum" or "max", and the axes.
     CONCAT = enum.auto()  # The axis.
     MATMUL = enum.auto()  # Nothing. Both inputs have the output's leading axes.
     NATIVE = enum.auto()  # A Call that the fuser has a routine for.

@@ -96,7 +96,8 @@ def _loop_job(loop: Loop, places: dict[Node, tuple[Node, Layout]]) -> Job:
         if node.kind is Kind.REDUCE:
             reduction, reduced = node.detail
             stores.append(Store(number_of(node.inputs[0]), reduction))
-            layout = layout.broadcast(loop.shape)
+            kept = tuple(1 if axis in reduced else size for axis, size in enumerate(loop.shape))
+            layout = Layout.whole(kept).broadcast(loop.shape)
         else:
             stores.append(Store(numbers[node]))
         outputs.append(Access(node.spec.dtype, layout.strides, layout.offset))

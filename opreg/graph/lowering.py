@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy
+
 from opreg.codegen import Fuser, Linker
 from opreg.codegen._expressions import has_expression
 from opreg.core import dispatch, intrinsics, rules
@@ -17,13 +19,14 @@ from opreg.core.registry import backend_of, is_builtin
 from opreg.core.resolve import Step
 from opreg.core.state import Scope
 from opreg.core.trace import Application, Trace, Value
-from opreg.graph.builder import Builder, layout_of
+from opreg.graph.builder import Builder, layout_of, scalar_of
 from opreg.graph.ir import Kind, Node
 
 # Compiling takes a fraction of a second, which a graph with less than this cannot win back. The
 # choice rests on the graph alone, never on how often it ran, so that equal calls give equal bits.
 _FEW_OPS = 8
 _FEW_ELEMENTS = 4096
+_LONGEST_TABLE = 1 << 17  # Of consecutive integers, kept as a constant.
 
 _VIEWS = frozenset({"reshape", "transpose", "slice", "broadcast_to", "full", "strided"})
 _REDUCTIONS = {"sum": "sum", "reduce_sum": "sum", "max": "max", "reduce_max": "max"}
@@ -101,6 +104,8 @@ class Lowering:
             return Kind.CALL
         if name in _VIEWS:
             return Kind.VIEW
+        if name == "count_from" and outputs[0].size <= _LONGEST_TABLE:
+            return Kind.CONSTANT
         if has_expression(name, outputs[0].dtype, tuple(spec.dtype for spec in specs)):
             return Kind.MAP
         if isinstance(fuser, Linker):
@@ -141,6 +146,9 @@ class Lowering:
         (spec,), x = step.call.outputs or (), inputs[0]
         if method is Kind.MAP:
             return [builder.map(name, spec, inputs)]
+        if method is Kind.CONSTANT:
+            table = builder.constant(numpy.arange(spec.size, dtype=spec.dtype), spec)
+            return [table if scalar_of(x) == 0 else builder.map("add", spec, (table, x))]
         if method is Kind.VIEW:
             return [self._view(name, x, attributes)]
         if method is Kind.REDUCE:

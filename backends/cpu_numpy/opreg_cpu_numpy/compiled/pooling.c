@@ -51,22 +51,31 @@ INLINE void pool_plane(const int mode, const Pooling s, T *pooled, const T *x, T
             }
 }
 
-/* Two rows of 2 by 2 windows that tile them: the usual case, in a form that vectorises. */
-INLINE void halve_rows(const int mode, i64 count, i64 width, T *pooled, const T *x, T *spread) {
-#pragma omp simd simdlen(4)
-    for (i64 k = 0; k < count; k++) {
-        const T a = x[2 * k], b = x[2 * k + 1], c = x[width + 2 * k], d = x[width + 2 * k + 1];
-        const int right_above = beats(b, a), right_below = beats(d, c);
-        const T above = right_above ? b : a, below = right_below ? d : c;
-        const int lower = beats(below, above);
-        if (mode == MAX) pooled[k] = lower ? below : above;
-        else {
-            const T head = pooled[k], top = lower ? 0 : head, bottom = lower ? head : 0;
-            spread[2 * k] = right_above ? 0 : top;
-            spread[2 * k + 1] = right_above ? top : 0;
-            spread[width + 2 * k] = right_below ? 0 : bottom;
-            spread[width + 2 * k + 1] = right_below ? bottom : 0;
-        }
+/* 2 by 2 windows that tile the plane are the usual case, and are done four at a time. */
+typedef T Four __attribute__((vector_size(4 * sizeof(T)), aligned(1)));
+typedef __typeof__((Four){0} < (Four){0}) Mask;
+#define BEATS(value, best) (~((value) <= (best)) & ((best) == (best)))
+#define EITHER(mask, yes, no) (Four)(((Mask)(yes) & (mask)) | ((Mask)(no) & ~(mask)))
+#define ONLY(mask, value) (Four)((Mask)(value) & (mask))
+
+INLINE void weave(T *row, Four even, Four odd) {
+    ((Four *)row)[0] = (Four){even[0], odd[0], even[1], odd[1]};
+    ((Four *)row)[1] = (Four){even[2], odd[2], even[3], odd[3]};
+}
+
+INLINE void halve_four(const int mode, i64 width, T *pooled, const T *x, T *spread) {
+    const Four *top = (const Four *)x, *low = (const Four *)(x + width);
+#define EVERY_OTHER(v, i) (Four){v[0][i], v[0][i + 2], v[1][i], v[1][i + 2]}
+    const Four a = EVERY_OTHER(top, 0), b = EVERY_OTHER(top, 1);
+    const Four c = EVERY_OTHER(low, 0), d = EVERY_OTHER(low, 1);
+    const Mask right_above = BEATS(b, a), right_below = BEATS(d, c);
+    const Four above = EITHER(right_above, b, a), below = EITHER(right_below, d, c);
+    const Mask lower = BEATS(below, above);
+    if (mode == MAX) *(Four *)pooled = EITHER(lower, below, above);
+    else {
+        const Four head = *(Four *)pooled;
+        weave(spread, ONLY(~lower & ~right_above, head), ONLY(~lower & right_above, head));
+        weave(spread + width, ONLY(lower & ~right_below, head), ONLY(lower & right_below, head));
     }
 }
 
@@ -77,10 +86,12 @@ INLINE void pool(const int mode, const Work *work, i64 begin, i64 end) {
     const i64 volume = s.d.size * s.h.size * s.w.size, windows = s.d.count * s.h.count * s.w.count;
     const int is_grad = mode == MAX_GRAD || mode == MEAN_GRAD;
     T **p = (T **)work->p, *pooled = p[!is_grad], *x = p[is_grad], *spread = p[mode == MAX_GRAD ? 2 : 1];
-    if (mode <= MAX_GRAD && s.d.size * s.d.kernel == 1 && halves(s.h) && halves(s.w)) {
+    if (mode <= MAX_GRAD && s.d.size * s.d.kernel == 1 && halves(s.h) && halves(s.w) && s.w.count >= 4) {
         for (i64 row = begin * s.h.count; row < end * s.h.count; row++)
-            halve_rows(mode, s.w.count, s.w.size, pooled + row * s.w.count, x + 2 * row * s.w.size,
-                       spread + 2 * row * s.w.size);
+            for (i64 next = 0; next < s.w.count; next += 4) {
+                const i64 k = least(next, s.w.count - 4), at = 2 * (row * s.w.size + k);
+                halve_four(mode, s.w.size, pooled + row * s.w.count + k, x + at, spread + at);
+            }
         return;
     }
     for (i64 plane = begin; plane < end; plane++) {
