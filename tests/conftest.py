@@ -4,6 +4,9 @@ import pytest
 
 import opreg
 
+# Two devices for the OpenCL tests. PoCL reads this once, when any test first looks for devices.
+os.environ.setdefault("POCL_DEVICES", "pthread pthread")
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

@@ -25,6 +25,7 @@ from opreg.graph.ir import Kind, Node
 # Compiling takes a fraction of a second, which a graph with less than this cannot win back. The
 # choice rests on the graph alone, never on how often it ran, so that equal calls give equal bits.
 _FEW_OPS = 8
+_OPS_IN_A_COMPOSITE = 4
 _FEW_ELEMENTS = 4096
 _LONGEST_TABLE = 1 << 17  # Of consecutive integers, kept as a constant.
 
@@ -49,7 +50,9 @@ def applications_behind(values: Iterable[Value], known: Any = ()) -> list[Applic
 def is_worth_compiling(values: Iterable[Value]) -> bool:
     steps = [application.step for application in applications_behind(values)]
     sizes = (spec.size for step in steps for spec in step.call.inputs if spec)
-    return len(steps) >= _FEW_OPS or max(sizes, default=0) >= _FEW_ELEMENTS
+    simple = sum(step.op.is_primitive or step.op.name in _VIEWS for step in steps)
+    ops = simple + _OPS_IN_A_COMPOSITE * (len(steps) - simple)
+    return ops >= _FEW_OPS or max(sizes, default=0) >= _FEW_ELEMENTS
 
 
 class Lowering:
