@@ -331,6 +331,8 @@ class Parameter:
 
 
 def _copies(value: NDArray, contexts: Iterable[Context]) -> dict[Context, NDArray]:
+    # Flattening lays out a transposed source once, which graphs would otherwise do on every call.
+    value = value.reshape(value.size).reshape(value.shape) if value.size else value
     return {ctx: value.copyto(ctx).detach() for ctx in contexts}
 
 
