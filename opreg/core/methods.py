@@ -55,11 +55,12 @@ class _Reduce(Protocol):
         *,
         dtype: Any = None,
         out: NDArray | None = None,
+        **options: Any,
     ) -> NDArray: ...
 
 
 def _reduction(name: str, words: str, nan: int | None = None) -> _Reduce:
-    # With `dtype` and `out`, which numpy.sum and its like pass to an array's own method.
+    # With `dtype`, `out` and `ddof`, which numpy.sum and its like pass to an array's own method.
     def method(
         self: NDArray,
         axis: Axes = None,
@@ -68,15 +69,15 @@ def _reduction(name: str, words: str, nan: int | None = None) -> _Reduce:
         *,
         dtype: Any = None,
         out: NDArray | None = None,
+        **options: Any,
     ) -> NDArray:
+        if "ddof" in options:
+            options["correction"] = options.pop("ddof")
         if exclude and axis is not None:
             kept = normalize_axes(axis, self.ndim)
             axis = tuple(i for i in range(self.ndim) if i not in kept)
         x = self if nan is None else _call("where", self != self, nan, self)
-        if dtype is None:
-            result = _call(name, x, axis=axis, keepdims=keepdims)
-        else:
-            result = _cast(_call(name, _cast(x, dtype), axis=axis, keepdims=keepdims), dtype)
+        result = _cast(_call(name, _cast(x, dtype), axis=axis, keepdims=keepdims, **options), dtype)
         return result if out is None else result.copyto(out)
 
     method.__doc__ = f"Return {words} over `axis`, or with `exclude` over all other axes."
@@ -171,14 +172,8 @@ class Methods:
     nanprod = _reduction("prod", "the product of all but NaN", nan=1)
     all = _reduction("all", "whether all are non-zero")
     any = _reduction("any", "whether any is non-zero")
-
-    def var(self, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> NDArray:
-        """Return the variance."""
-        return _call("var", self, axis=axis, keepdims=keepdims, correction=ddof)
-
-    def std(self, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> NDArray:
-        """Return the standard deviation."""
-        return _call("std", self, axis=axis, keepdims=keepdims, correction=ddof)
+    var = _reduction("var", "the variance")
+    std = _reduction("std", "the standard deviation")
 
     def norm(
         self, ord: int = 2, axis: Axes = None, out_dtype: Any = None, keepdims: bool = False

@@ -168,7 +168,7 @@ class Symbol:
         return arguments, outputs, states
 
     def infer_type(self, /, *args: Any, **kwargs: Any) -> Inferred[DType]:
-        """Like `infer_shape`, for dtypes. One left out is that of the floats it meets, or float32."""
+        """Like `infer_shape`, for dtypes. A missing one follows its partners, or is float32."""
         given = self._by_name("infer_type", args, kwargs)
         facts = self._infer({}, {name: as_dtype(given[name]) for name in given})
         arguments, outputs, states = ([fact.dtype for fact in part] for part in facts)
