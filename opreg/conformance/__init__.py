@@ -1,1 +1,45 @@
-"""Checks that hold every kernel and gradient to its op's definition."""
+"""Checks that hold every kernel and gradient to its op's definition, from the op's examples."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs as _attrs
+
+from opreg.conformance import _engine
+from opreg.conformance._results import BACKEND_CHECKS, CHECKS, Failure, Report
+from opreg.conformance._results import CheckResult as _CheckResult
+from opreg.conformance._results import Options as _Options
+from opreg.core.context import Context, as_context
+from opreg.core.errors import ArgumentError
+from opreg.core.op import Op
+from opreg.core.registry import get_op
+
+__all__ = ["BACKEND_CHECKS", "CHECKS", "Failure", "Report", "check", "check_backend"]
+
+
+def check(
+    op: Op[..., Any] | str, ctx: Context | None = None, *, seed: int = 0, case: str | None = None
+) -> Report:
+    """Check an op, registered or not, on a context. A published op may be given by name.
+
+    `case` replays the one case of that id. If no case can run, that is a failure.
+    """
+    op = get_op(op) if isinstance(op, str) else op
+    if not isinstance(op, Op):
+        raise ArgumentError(
+            f"check: expected an op or its name, got {op!r}; "
+            "declare it with @opreg.primitive or @opreg.composite"
+        )
+    report = _engine.run_op(op, as_context(ctx), _Options(seed, case=case))
+    if report.ok or report.failures:
+        return report
+    reason = report.reason if case is None else f"no case has the id {case!r}"
+    cause = f"no case could run: {reason}"
+    failure = Failure(op.name, report.backend, "examples", case or "none", cause, seed=seed)
+    return _attrs.evolve(report, results=(_CheckResult("examples", 1, (failure,)),))
+
+
+def check_backend(ctx: Context | None = None, *, seed: int = 0) -> Report:
+    """Check the backend of a context itself: its primitives, transfers, devices and writes."""
+    return _engine.run_backend(as_context(ctx), _Options(seed))

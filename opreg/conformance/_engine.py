@@ -2,28 +2,251 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from opreg.conformance._results import Options, Report
+import numpy
+
+from opreg.conformance import _backend, _behaviour, _forward, _gradients
+from opreg.conformance import _diagnose as diagnose
+from opreg.conformance._cases import Case, Example
+from opreg.conformance._results import (
+    BACKEND_CHECKS,
+    BACKEND_ITSELF,
+    CHECKS,
+    CheckResult,
+    Failure,
+    How,
+    Options,
+    Report,
+)
+from opreg.conformance._trial import Fault, Trial, Unsupported
+from opreg.conformance._values import wide_dtype
+from opreg.core import kernels, state
 from opreg.core.context import Context
+from opreg.core.dtypes import FLOAT32, FLOAT64, is_inexact
 from opreg.core.op import Op
+from opreg.core.registry import backend_of
+
+BeforeCase = Callable[[str, str], None]
+
+_MOST_FAILURES = 5  # Of one check: more would say the same, and take long to diagnose.
+
+_RUN: dict[str, Callable[[Trial], None]] = {
+    "examples": _forward.check_example,
+    "values": _forward.check_values,
+    "shape": _forward.check_shape,
+    "dtype": _forward.check_dtype,
+    "refusal": _forward.check_refusal,
+    "context": _behaviour.check_context,
+    "gradient": _gradients.check_gradient,
+    "second_order": _gradients.check_second_order,
+    "gradient_precision": _gradients.check_precision,
+    "gradient_dtype": _gradients.check_gradient_dtype,
+    "multi_output": _gradients.check_outputs,
+    "grad_req": _gradients.check_grad_req,
+    "hybridize": _behaviour.check_hybridize,
+    "decomposition": _gradients.check_decomposition,
+    "purity": _behaviour.check_purity,
+    "concurrency": _behaviour.check_concurrency,
+}
+
+
+def checks_for(case: Case, context: Context) -> list[str]:
+    """Say which checks a case is worth."""
+    example, variant = case.example, case.variant
+    name, op = variant.name, example.op
+    main = case.dtypes == example.case(variant, example.main[0]).dtypes
+    floats = [d for d in case.dtypes if d is not None and is_inexact(d)]
+    wide = all(d == wide_dtype(d) for d in floats)
+    widest = wide or (main and FLOAT32 in floats and FLOAT64 not in example.accepted)
+    tame = variant.values in ("ordinary", "level", "signed", "negative", "grid", "zero", "wide")
+    backward = bool(floats) and op.differentiable and tame
+    plain = name in ("example", "odd")
+    # On the CPU, float64 has been through every shape with the very same code.
+    own_code = context.device_type != "cpu" or variant.group == "values"
+    wanted = {
+        "examples": main and name == "example",
+        "context": name == "example" or (main and name in ("0-d", "odd", "broadcast-both")),
+        "gradient": backward and widest,
+        "second_order": backward
+        and wide
+        and (plain or name in ("signed", "broadcast-both") or variant.group == "attribute"),
+        "gradient_precision": backward
+        and not wide
+        and (plain or name == "mixed" or own_code or not main),
+        "gradient_dtype": backward and (widest or plain or name == "mixed" or not main),
+        "multi_output": name == "example" or (wide and variant.group == "attribute"),
+        "grad_req": backward and name == "example",
+        "hybridize": (name == "example" and (main or (wide and bool(floats))))
+        or (main and name in ("0-d", "edges", "broadcast-both", "twice01")),
+        "decomposition": not op.is_primitive,
+        "concurrency": main and name == "odd" and example.index < 2,
+    }
+    return [check for check in CHECKS if wanted.get(check, True)]
+
+
+class _Tally:
+    """The results of a run, as they come in."""
+
+    def __init__(
+        self, name: str, context: Context, options: Options, checks: Iterable[str]
+    ) -> None:
+        self.name, self.context, self.options = name, context, options
+        self.backend = backend_of(context).name
+        self.cases: Counter[str] = Counter()
+        self.failures: dict[str, dict[str, Failure]] = {c: {} for c in checks if options.wants(c)}
+        self.started = time.perf_counter()
+
+    def is_open(self, check: str) -> bool:
+        return check in self.failures and len(self.failures[check]) < _MOST_FAILURES
+
+    def fail(
+        self, check: str, case: str, cause: str, detail: str = "", dtype: str | None = None
+    ) -> None:
+        if self.is_open(check):
+            seed = self.options.seed
+            failure = Failure(self.name, self.backend, check, case, cause, detail, dtype, seed)
+            self.failures[check].setdefault(case, failure)
+
+    def report(self, how: How, reason: str = "") -> Report:
+        results = tuple(
+            CheckResult(check, max(self.cases[check], len(found)), tuple(found.values()))
+            for check, found in self.failures.items()
+        )
+        seconds = time.perf_counter() - self.started
+        context, seed = str(self.context), self.options.seed
+        return Report(self.name, self.backend, context, how, results, seed, seconds, reason)
+
+
+@contextlib.contextmanager
+def _neutral() -> Iterator[None]:
+    """Shut out the caller's modes, and the warnings that extreme values draw from NumPy."""
+    modes = state.Scope(recording=False, training=False, contexts=(), trace=None, profile=None)
+    with modes, numpy.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+class _OpRun:
+    def __init__(
+        self, op: Op[..., Any], context: Context, options: Options, before_case: BeforeCase
+    ) -> None:
+        self.op, self.context, self.options, self.before_case = op, context, options, before_case
+        self.tally = _Tally(op.name, context, options, CHECKS)
+        self.how: How | None = None
+        self.unsupported = ""
+
+    def run_example(self, index: int) -> None:
+        survey = f"{index}/survey"
+        chosen = self.options.case
+        if survey in self.options.skip or not (chosen is None or chosen.startswith(f"{index}/")):
+            return
+        # Deriving cases runs the definition, which may be what crashes.
+        self.before_case(
+            "examples" if self.tally.is_open("examples") else next(iter(self.tally.failures)),
+            survey,
+        )
+        example = Example(self.op, index)
+        example.survey()
+        for case in list(example.cases()):
+            if self.options.selects(case.id):
+                self.run_case(Trial(case, self.context, self.options))
+
+    def run_case(self, trial: Trial) -> None:
+        case, tally = trial.case, self.tally
+        checks = checks_for(case, self.context)
+        for check in filter(tally.is_open, checks):
+            self.before_case(check, case.id)
+            try:
+                _RUN[check](trial)
+            except Exception as error:
+                fault = trial.explained(error)
+                if isinstance(fault, Unsupported):
+                    self.unsupported = self.unsupported or str(fault)
+                if not isinstance(fault, Fault):
+                    continue
+                owner = (
+                    fault.check
+                    if fault.check in checks and fault.check in tally.failures
+                    else check
+                )
+                if owner == check and fault.check == "gradient" and "gradient_precision" in checks:
+                    owner = (
+                        "gradient_precision" if "gradient_precision" in tally.failures else check
+                    )
+                when = diagnose.circumstance(case.variant.name)
+                cause = f"{fault.cause} ({when})" if when else fault.cause
+                detail = "\n".join(filter(None, [trial.signature, fault.detail]))
+                tally.fail(owner, case.id, cause, detail, case.label.partition("+")[0])
+                if owner != check:
+                    continue
+            tally.cases[check] += 1
+            if self.how is None and "forward" in vars(trial):
+                self.how = _HOW.get(trial.step(self.context).how, "native")
+
+    def report(self, fell_back: bool) -> Report:
+        tally = self.tally
+        failed = any(tally.failures.values())
+        if self.how is None and self.unsupported and not failed:
+            tally.cases.clear()  # The definition ran, on the host, but the device ran nothing.
+            return tally.report("unsupported", self.unsupported)
+        if fell_back:
+            return tally.report("host fallback")
+        if self.how is None and not failed and not tally.cases:
+            return tally.report("not run", "no selected check applies")
+        has_kernel = self.op.is_primitive or kernels.may_have_kernel(
+            self.op, backend_of(self.context)
+        )
+        return tally.report(self.how or ("native" if has_kernel else "decomposed"))
+
+
+_HOW: dict[str, How] = {"decomposed": "decomposed", "fallback": "host fallback"}
 
 
 def run_op(
     op: Op[..., Any],
     context: Context,
     options: Options | None = None,
-    before_case: Callable[[str, str], None] | None = None,
+    before_case: BeforeCase | None = None,
 ) -> Report:
     """Check an op. `before_case(check, case_id)` is called before each check of each case."""
-    raise NotImplementedError
+    run = _OpRun(op, context, options or Options(), before_case or (lambda check, case: None))
+    if not run.tally.failures:
+        return run.tally.report("not run", "no check of ops is selected")
+    if not op._examples:
+        cause = "it has no examples; declare it with examples=[opreg.example((3, 4))]"
+        run.tally.fail(next(iter(run.tally.failures)), "none", cause)
+        return run.tally.report("not run", cause)
+    allowed = bool(kernels._fallback_counts)
+    with _neutral(), kernels.host_fallback() if allowed else contextlib.nullcontext() as fallbacks:
+        for index in range(len(op._examples)):
+            run.run_example(index)
+    return run.report(bool(fallbacks))
 
 
 def run_backend(
-    context: Context,
-    options: Options | None = None,
-    before_case: Callable[[str, str], None] | None = None,
+    context: Context, options: Options | None = None, before_case: BeforeCase | None = None
 ) -> Report:
     """Run `BACKEND_CHECKS` on the backend of a context."""
-    raise NotImplementedError
+    options = options or Options()
+    tally = _Tally(BACKEND_ITSELF, context, options, BACKEND_CHECKS)
+    with _neutral():
+        for check in tally.failures:
+            for case, run in _backend.CASES[check](context, options.seed):
+                if not (options.selects(case) and tally.is_open(check)):
+                    continue
+                if before_case is not None:
+                    before_case(check, case)
+                dtype = case.partition("/")[0] if "/" in case else None
+                tally.cases[check] += 1
+                try:
+                    run()
+                except Fault as fault:
+                    tally.fail(check, case, fault.cause, fault.detail, dtype)
+                except Exception as error:
+                    tally.fail(check, case, *diagnose.raised(error), dtype)
+    return tally.report("native" if tally.cases else "not run")

@@ -1,0 +1,259 @@
+"""The checks of how an op behaves: on other devices, in graphs, when repeated, and in threads."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy
+
+from opreg.conformance import _compare as compare
+from opreg.conformance import _diagnose as diagnose
+from opreg.conformance._definition import Arrays, as_list
+from opreg.conformance._gradients import gradient_standard
+from opreg.conformance._trial import Fault, NotApplicable, Trial, fetch
+from opreg.core import host, kernels
+from opreg.core.context import Context
+from opreg.core.dtypes import is_inexact
+from opreg.core.errors import DeviceError
+from opreg.core.registry import backend_of
+
+_THREADS = 3
+_PAUSES = 60
+_QUIET_FOLDERS = tuple(str(Path(file).parent) for file in (Path(__file__).parent, numpy.__file__))
+_patching = threading.RLock()
+
+
+@contextlib.contextmanager
+def _intercepted(owner: object, name: str, inspect: Callable[[Any], None]) -> Iterator[None]:
+    """Show `inspect` what a function returns to this thread. Other threads notice nothing."""
+    thread = threading.get_ident()
+    with _patching:
+        original, own = getattr(owner, name), name in vars(owner)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if threading.get_ident() == thread:
+                inspect(result)
+            return result
+
+        vars(owner)[name] = watched
+        try:
+            yield
+        finally:
+            if own:
+                vars(owner)[name] = original
+            else:
+                del vars(owner)[name]
+
+
+def other_device(context: Context) -> Context:
+    """Return a device of the same backend that is not the default, if there is one."""
+    other = Context(context.device_type, context.device_id or 1)
+    try:
+        backend_of(other)
+    except DeviceError:
+        return context
+    return other
+
+
+def check_context(trial: Trial) -> None:
+    expected = trial.outputs
+    context = other_device(trial.context)
+    backend = backend_of(context)
+    differentiable = trial.has_gradient
+    gradients = trial.gradients if differentiable else []
+    trips: list[str] = []
+
+    def downloaded(array: Any) -> None:
+        # One flag or count is how an op refuses bad data, or learns the size of its result.
+        if array.size > 1 or is_inexact(array.dtype):
+            trips.append(f"{array.dtype}{list(array.shape)} is read by the host")
+
+    with (
+        _intercepted(backend, "to_host", downloaded),
+        _intercepted(backend, "copy_to_device", lambda _: trips.append("an array changes device")),
+    ):
+        if differentiable:
+            run = trial.record(context=context).backward()
+            outputs, results = run.outputs, run.gradients
+        else:
+            outputs, results = as_list(trial.call(*trial.upload(None, context))), []
+    for what, arrays in (("output", outputs), ("gradient", results)):
+        for position, x in enumerate(arrays):
+            device_id = None if x is None else backend.describe(x._buf)[2]
+            if x is not None and (
+                x.context is not context or device_id not in (None, context.device_id)
+            ):
+                where = x.context if x.context is not context else f"device {device_id}"
+                raise Fault(f"{what} {position} is on {where}, but the inputs are on {context}")
+    # With host fallback on, trips are what was asked for, and they are counted.
+    if trips and not kernels._fallback_counts:
+        raise Fault(f"a hidden trip through the host: {trips[0]}", f"on {context}")
+    lead, scale = f"{context} differs from {trial.context}: ", trial.scale("context")
+    trial.wrong_output(compare.closely(fetch(outputs), expected, scale), lead)
+    trial.wrong_gradient(compare.closely(fetch(results), gradients, scale), lead)
+
+
+def _require_unchanged(what: str, arrays: list[Any], originals: Arrays, trial: Trial) -> None:
+    for position, (x, original) in enumerate(zip(fetch(arrays), originals, strict=True)):
+        if x is not None and not compare.identical(x, original):
+            name = trial.op._signature.input_name(position) if what == "input" else position
+            detail = diagnose.listing({"before": original, "after": x})
+            raise Fault(f"{what} {name} is overwritten: a kernel works in place", detail)
+
+
+def check_purity(trial: Trial) -> None:
+    trial.outputs  # noqa: B018
+    _require_unchanged("input", trial.forward.inputs, trial.arrays, trial)
+    variant = trial.variant
+    main = trial.case.dtypes == trial.example.case(variant, trial.example.main[0]).dtypes
+    if variant.name in ("example", "odd") or (main and variant.group in ("size", "values")):
+        _check_repeats(trial)
+    if variant.name == "example" and trial.has_gradient:
+        _check_pure_backward(trial)
+
+
+def _poisoned(trial: Trial, byte: int) -> list[Any]:
+    """Call the op while memory that is handed out unwritten holds a known pattern."""
+
+    def poison(array: Any) -> None:
+        if type(array) is numpy.ndarray and not array.dtype.hasobject:
+            array[...] = numpy.frombuffer(bytes([byte]) * array.itemsize, array.dtype)[0]
+
+    inputs = trial.upload()
+    # An allocator hands out what was freed last.
+    litter = [numpy.empty_like(out) for out in trial.outputs for _ in range(2)]
+    for array in litter:
+        poison(array)
+    litter = [host.from_host(array, None, trial.context) for array in litter]  # type: ignore[misc]
+    del litter
+    with _intercepted(numpy, "empty", poison), _intercepted(numpy, "empty_like", poison):
+        return fetch(as_list(trial.call(*inputs)))
+
+
+def _check_repeats(trial: Trial) -> None:
+    first, scale = trial.outputs, trial.scale("purity")
+    kept = as_list(trial.call(*trial.upload()))
+    before = fetch(kept)
+    trial.call(*trial.upload(trial.others("other inputs")))
+    lead = "a later call overwrites a result, which shares scratch memory: "
+    trial.wrong_output(compare.exactly(fetch(kept), before), lead)
+    clean, dirty = _poisoned(trial, 0), _poisoned(trial, 0x71)
+    mismatch = compare.closely(dirty, clean, scale)
+    if mismatch is not None and compare.closely(_poisoned(trial, 0), clean, scale) is None:
+        trial.wrong_output(mismatch, "memory is read before it is written, or never written: ")
+    for again in (before, clean, dirty):
+        lead = "the same call gives another result, so there is hidden state or randomness: "
+        trial.wrong_output(compare.closely(again, first, scale), lead)
+
+
+def _check_pure_backward(trial: Trial) -> None:
+    expected, run = trial.gradients, trial.backward
+    _require_unchanged("input", run.inputs, trial.arrays, trial)
+    _require_unchanged("head", run.heads, trial.heads, trial)
+    run, other = trial.record(), trial.record(trial.others("other inputs"), _shaped_heads(trial))
+    outputs = fetch(run.outputs)
+    run.backward()
+    _require_unchanged("output", run.outputs, outputs, trial)
+    if [out.shape for out in other.outputs] == [out.shape for out in outputs]:
+        other.backward()
+    mismatch = compare.closely(fetch(run.gradients), expected, trial.scale("purity"))
+    trial.wrong_gradient(mismatch, "another call interferes, through hidden state: ")
+
+
+def _shaped_heads(trial: Trial) -> list[Any]:
+    return [None if head is None else numpy.asarray(-head) for head in trial.heads]
+
+
+@contextlib.contextmanager
+def _interleaved() -> Iterator[None]:
+    """Yield to other threads between the lines and calls of kernels, so that races do happen."""
+    left = _PAUSES
+
+    def pause(frame: FrameType, event: str, argument: Any) -> Any:
+        nonlocal left
+        if not left or frame.f_code.co_filename.startswith(_QUIET_FOLDERS):
+            return None
+        if event in ("line", "c_call"):
+            left -= 1
+            time.sleep(1e-6)
+        return pause
+
+    tracer, profiler = sys.gettrace(), sys.getprofile()
+    sys.settrace(pause)
+    sys.setprofile(pause)
+    try:
+        yield
+    finally:
+        sys.setprofile(profiler)
+        sys.settrace(tracer)
+
+
+def check_concurrency(trial: Trial) -> None:
+    shapes = [out.shape for out in trial.outputs]
+    differentiable = trial.has_gradient and bool(trial.gradients)
+    barrier = threading.Barrier(_THREADS)
+
+    def work(arrays: Arrays, manner: Callable[[], Any]) -> tuple[list[Any], list[Any]]:
+        inputs = trial.upload(arrays)
+        with manner():
+            outputs = as_list(trial.call(*inputs))
+        if not differentiable or [out.shape for out in outputs] != shapes:
+            return fetch(outputs), []
+        run = trial.record(arrays)
+        with manner():
+            run.backward()
+        return fetch(outputs), fetch(run.gradients)
+
+    def race(arrays: Arrays) -> list[tuple[list[Any], list[Any]]]:
+        barrier.wait()
+        with numpy.errstate(all="ignore"):
+            return [work(arrays, manner) for manner in (_interleaved, contextlib.nullcontext)]
+
+    inputs = [trial.others(f"thread {thread}") for thread in range(_THREADS)]
+    alone = [work(arrays, contextlib.nullcontext) for arrays in inputs]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        together = list(pool.map(race, inputs))
+    lead, scale = (
+        "threads interfere, through shared scratch memory or state: ",
+        trial.scale("concurrency"),
+    )
+    for (outputs, gradients), runs in zip(alone, together, strict=True):
+        for found, found_gradients in runs:
+            trial.wrong_output(compare.closely(found, outputs, scale), lead)
+            trial.wrong_gradient(compare.closely(found_gradients, gradients, scale), lead)
+
+
+def check_hybridize(trial: Trial) -> None:
+    try:
+        from opreg.graph.cached_op import CachedOp
+    except ImportError:
+        raise NotApplicable from None
+    trial.outputs  # noqa: B018
+    # Compiling takes a fifth of a second, so it is spent on what fused kernels are made of.
+    compiled = trial.example.is_required and trial.variant.name == "edges"
+    cached = CachedOp(trial.call, flags={"compile": "always" if compiled else "never"})
+    lead = "the graph differs from eager calls: "
+    # The graph is traced on other values, so that any which it bakes in will show.
+    cached(*trial.upload(trial.others("other inputs")))
+    outputs = fetch(as_list(cached(*trial.upload())))
+    kinds = [[(out.shape, out.dtype) for out in found] for found in (outputs, trial.outputs)]
+    if kinds[0] != kinds[1]:
+        raise Fault(f"{lead}it returns {kinds[0]}, not {kinds[1]}")
+    if compare.exactly(outputs, trial.outputs) is not None:
+        trial.wrong_output(trial.judge(outputs, "hybridize"), lead)
+    if compiled or not trial.has_gradient:
+        return
+    eager = trial.gradients
+    gradients = trial.pull(function=cached)
+    if compare.closely(gradients, eager) is not None:
+        standard = gradient_standard(trial, trial.heads, "hybridize")
+        trial.wrong_gradient(compare.judge(gradients, standard), lead)

@@ -1,0 +1,150 @@
+"""The checks of what an op returns, and of what it refuses."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy
+
+from opreg.conformance import _compare as compare
+from opreg.conformance import _definition as definition
+from opreg.conformance import _diagnose as diagnose
+from opreg.conformance._definition import as_list
+from opreg.conformance._differences import behaves_as_float32
+from opreg.conformance._trial import Fault, NotApplicable, Trial, Unsupported, fetch
+from opreg.conformance._values import widen
+from opreg.core.dtypes import FLOAT64, as_dtype, kind
+from opreg.core.errors import KernelError, OpregError
+from opreg.core.registry import backend_of
+from opreg.core.resolve import Step
+
+# Whether a tie of 0 with -0 goes to one or the other is left open.
+_ANY_ZERO = ("reduce_max", "floor_divide", "remainder")
+
+
+def check_example(trial: Trial) -> None:
+    trial.naive  # noqa: B018 (it raises the fault)
+
+
+def check_values(trial: Trial) -> None:
+    outputs = trial.outputs
+    mismatch = trial.judge(outputs, "values")
+    if mismatch is not None:
+        check_order(trial)
+    trial.wrong_output(mismatch)
+    if trial.example.is_required and trial.elementwise and trial.op.name not in _ANY_ZERO:
+        _check_zeros(trial)
+    if trial.variant.equivalent is not None:
+        _check_equivalent(trial)
+    if trial.elementwise and trial.variant.group == "size":
+        _check_in_pieces(trial)
+    if trial.variant.name == "odd" and FLOAT64 in trial.case.dtypes and not trial.op._exact:
+        _check_resolution(trial)
+
+
+def _check_zeros(trial: Trial) -> None:
+    (actual,), (expected,) = trial.outputs, trial.naive
+    if kind(actual.dtype) == "f" and trial.tied:
+        zeros = (widen(actual) == 0) & (widen(expected) == 0)
+        wrong = numpy.asarray(zeros & compare.differing_bits(actual, expected))
+        trial.wrong_output(compare.Mismatch(0, expected, actual, wrong) if wrong.any() else None)
+
+
+def _check_equivalent(trial: Trial) -> None:
+    """A negative axis names the same axis as its positive twin, whatever the body makes of it."""
+    assert trial.variant.equivalent is not None
+    try:
+        twin = definition.evaluate(trial.op, trial.cast(trial.arrays), trial.variant.equivalent)
+    except Exception:
+        return
+    if len(twin) == len(trial.naive):
+        lead = "a negative axis differs from the same axis counted from the front: "
+        trial.wrong_output(compare.closely(trial.naive, twin), lead)
+
+
+def _check_in_pieces(trial: Trial) -> None:
+    """An elementwise body gives in a large array what it gives in a small one."""
+    shape, size = trial.naive[0].shape, trial.naive[0].size
+    places = numpy.r_[trial.rng("places").integers(0, size, 40), size - 8 : size]
+    arrays = trial.cast(trial.arrays)
+    pieces = trial.define(
+        [x if x is None else numpy.broadcast_to(x, shape).flat[places] for x in arrays]
+    )
+    expected = [out.copy() for out in trial.naive]
+    for whole, piece in zip(expected, pieces, strict=True):
+        whole.flat[places] = piece
+    lead = "the body differs from itself on a few of the same elements: "
+    trial.wrong_output(compare.closely(trial.naive, expected), lead)
+
+
+def _check_resolution(trial: Trial) -> None:
+    try:
+        mismatch = behaves_as_float32(trial.define, trial.cast(trial.arrays))
+    except Exception:  # The definition refuses values so near to these.
+        return
+    trial.wrong_output(mismatch)
+
+
+def check_order(trial: Trial) -> None:
+    """Tell outputs that are swapped from outputs that are wrong."""
+    outputs = trial.outputs
+    if trial.judge(outputs, "multi_output") is None:
+        return
+    for first, second in itertools.combinations(range(min(len(outputs), 6)), 2):
+        swapped = list(outputs)
+        swapped[first], swapped[second] = outputs[second], outputs[first]
+        alike = (outputs[first].shape, outputs[first].dtype) == (
+            swapped[first].shape,
+            swapped[first].dtype,
+        )
+        if alike and trial.judge(swapped, "multi_output") is None:
+            detail = diagnose.listing(
+                {"expected": trial.naive[first], "actual": outputs[first], **trial.named()}
+            )
+            raise Fault(f"outputs {first} and {second} are swapped", detail, "multi_output")
+
+
+def check_shape(trial: Trial) -> None:
+    """The core checks only a signature's first result, which may have been long ago."""
+    for position, (out, values) in enumerate(
+        zip(trial.forward.outputs, trial.outputs, strict=True)
+    ):
+        found = tuple(backend_of(out.context).describe(out._buf)[0])
+        for source, shape in (
+            ("the shape rule", out.shape),
+            ("the definition", trial.naive[position].shape),
+        ):
+            if not found == values.shape == shape:
+                raise Fault(
+                    f"output {position} has shape {values.shape}, but {source} gives {shape}"
+                )
+
+
+def check_dtype(trial: Trial) -> None:
+    for position, (out, values) in enumerate(
+        zip(trial.forward.outputs, trial.outputs, strict=True)
+    ):
+        found = as_dtype(backend_of(out.context).describe(out._buf)[1])
+        if not found == values.dtype == out.dtype:
+            raise Fault(f"output {position} is {values.dtype}, but the dtype rule says {out.dtype}")
+
+
+def check_refusal(trial: Trial) -> None:
+    refusal = trial.outcome
+    if not isinstance(refusal, Exception) or isinstance(refusal, KernelError) or trial.is_example:
+        raise NotApplicable
+    # What NumPy happens to raise inside a body binds no kernel, and might crash one.
+    if isinstance(trial.promise, Step) and not isinstance(refusal, OpregError):
+        raise NotApplicable
+    expected = f"expected: {type(refusal).__name__}: {refusal}"
+    try:
+        outputs = fetch(as_list(trial.call(*trial.upload())))
+    except Exception as error:
+        if isinstance(explained := trial.explained(error), Unsupported):
+            raise explained from error
+        if type(error) is not type(refusal):
+            cause = f"refused with {type(error).__name__}, not {type(refusal).__name__}"
+            raise Fault(cause, f"{expected}\nactual: {diagnose.raised(error)[0]}") from error
+        return
+    shown = diagnose.listing(trial.named() | {"actual": outputs[0]})
+    raise Fault("the kernel accepts an input that the definition refuses", f"{expected}\n{shown}")

@@ -1,0 +1,286 @@
+"""The checks of gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy
+
+from opreg.conformance import _compare as compare
+from opreg.conformance import _definition as definition
+from opreg.conformance import _values as values
+from opreg.conformance._compare import Mismatch, Standard
+from opreg.conformance._definition import Arrays, widened
+from opreg.conformance._differences import Differences, Problem
+from opreg.conformance._forward import check_order
+from opreg.conformance._trial import Fault, NotApplicable, Trial, fetch
+from opreg.core import autograd
+from opreg.core.context import Context, cpu
+from opreg.core.dtypes import FLOAT64, is_inexact
+from opreg.core.registry import backend_of
+
+_TOLERANCE = 1e-7
+_SINGLE_TOLERANCE = 5e-5  # For an op that takes no float64.
+_MOST_OUTPUTS = 4
+
+
+def _is_wide(trial: Trial) -> bool:
+    dtypes = [trial.arrays[i].dtype for i in trial.wanted]
+    return all(dtype == values.wide_dtype(dtype) for dtype in dtypes)
+
+
+def _measuring_context(trial: Trial) -> Context:
+    """On a device without float64 the rule is checked on the CPU, and the device against that."""
+    held = backend_of(trial.context).dtypes(trial.context.device_id)
+    return trial.context if all(trial.arrays[i].dtype in held for i in trial.wanted) else cpu()
+
+
+def _on_measuring_context(trial: Trial) -> Trial:
+    context = _measuring_context(trial)
+    return trial if context is trial.context else Trial(trial.case, context, trial.options)
+
+
+def _measurable(trial: Trial, heads: Arrays) -> list[Any]:
+    """Drop the heads of outputs that are rounded on purpose, as by a cast."""
+    pairs = zip(heads, trial.standard.expected, strict=True)
+    return [head if out.dtype == values.wide_dtype(out.dtype) else None for head, out in pairs]
+
+
+def _problem(
+    trial: Trial, heads: Arrays, pull: Callable[[Arrays], list[Any]], check: str
+) -> Problem:
+    domains = {i: trial.example.domain(i) for i in trial.wanted}
+    domains = {i: domain for i, domain in domains.items() if callable(domain)}
+    raw = [trial.drawn.raw[i] if i in domains else x for i, x in enumerate(trial.arrays)]
+    heads = _measurable(trial, heads)
+    if all(head is None for head in heads):
+        raise NotApplicable
+    is_complex = any(x is not None and x.dtype.kind == "c" for x in (*trial.arrays, *heads))
+    assert not isinstance(trial.promise, Exception)
+    kinds = [spec and values.wide_dtype(spec.dtype) for spec in trial.promise.call.inputs]
+
+    def function(arrays: Arrays) -> list[Any]:
+        pairs = zip(arrays, kinds, strict=True)
+        return trial.define([x if x is None else x.astype(d, copy=False) for x, d in pairs])
+
+    return Problem(
+        function,
+        pull,
+        widened(raw),
+        domains,
+        trial.wanted,
+        heads,
+        (_TOLERANCE if _is_wide(trial) else _SINGLE_TOLERANCE) * trial.scale(check),
+        elementwise=trial.elementwise and not is_complex,
+        tied=trial.tied,
+    )
+
+
+def _measure(trial: Trial, problem: Problem) -> Mismatch | None:
+    differences = Differences(problem, trial.rng("directions"))
+    mismatch = differences.find()
+    if not differences.measured:
+        raise NotApplicable
+    return mismatch
+
+
+def _apart(arrays: Arrays) -> list[Any]:
+    return [x if x is None else x.copy() for x in arrays]
+
+
+def check_gradient(trial: Trial) -> None:
+    trial = _on_measuring_context(trial)
+    trial.gradients  # noqa: B018 (an error here is explained)
+    if trial.variant.twice is not None:
+        first, second = trial.variant.twice
+        expected = trial.pull(_apart(trial.arrays))
+        if expected[first] is not None:
+            total = numpy.asarray(expected[first] + expected[second])
+            expected[first] = expected[second] = total
+        trial.wrong_gradient(compare.closely(trial.gradients, expected))
+        return
+    problem = _problem(trial, trial.heads, lambda heads: trial.pull(None, heads), "gradient")
+    mismatch = _measure(trial, problem)
+    if mismatch is not None and trial.op._gradient is None:
+        # The chain rule gives a subgradient where the body's parts have kinks that cancel, and
+        # NaN where one part overflows. Neither is for the author to mend; NaN at a zero is.
+        finite = numpy.isfinite(values.widen(mismatch.actual))[mismatch.wrong].all()
+        if (trial.tied and finite) or (trial.variant.values == "wide" and not finite):
+            return
+    trial.wrong_gradient(mismatch)
+    if trial.variant.group == "example" and len(trial.wanted) > 1:
+        for position in trial.wanted[:_MOST_OUTPUTS]:
+            alone = trial.pull(wanted=[position])
+            trial.wrong_gradient(
+                compare.closely(alone, trial.gradients), "when no other is wanted, "
+            )
+
+
+def check_second_order(trial: Trial) -> None:
+    trial = _on_measuring_context(trial)
+    trial.gradients  # noqa: B018
+    first = _problem(trial, trial.heads, list, "second_order")
+    count, used = len(trial.arrays), [k for k, head in enumerate(first.heads) if head is not None]
+    # An op that takes no float64 has no gradient precise enough to take differences of.
+    if not _is_wide(trial):
+        raise NotApplicable
+
+    def gradient(arrays: Arrays) -> list[Any]:
+        return trial.pull(arrays[:count], arrays[count:], context=cpu())
+
+    def pull(outer: Arrays) -> list[Any]:
+        run = trial.record(None, first.heads)
+        live = [k for k in used if run.outputs[k]._node is not None]
+        for k in used:
+            run.heads[k].attach_grad()
+        if live:
+            gradients = autograd.grad(
+                [run.outputs[k] for k in live],
+                [run.inputs[i] for i in trial.wanted],
+                [run.heads[k] for k in live],
+                create_graph=True,
+            )
+            autograd.backward(gradients, trial.upload([outer[i] for i in trial.wanted]))
+        return fetch([None if x is None else x.grad for x in (*run.inputs, *run.heads)])
+
+    rng = trial.rng("outer heads")
+    problem = attrs.evolve(
+        first,
+        function=gradient,
+        pull=pull,
+        raw=[*first.raw, *first.heads],
+        wanted=[*trial.wanted, *(count + k for k in used)],
+        heads=[g if g is None else values.head(rng, g.shape, g.dtype) for g in trial.gradients],
+        elementwise=first.elementwise
+        and all(trial.arrays[i].shape == trial.outputs[0].shape for i in trial.wanted),
+    )
+    mismatch = _measure(trial, problem)
+    if mismatch is not None and not values.widen(mismatch.actual)[mismatch.wrong].any():
+        cause = "zero: does the rule detach, read values, or call an op that has no gradient?"
+        mismatch = attrs.evolve(mismatch, cause=cause)
+    trial.wrong_gradient(mismatch, "second ")
+
+
+def gradient_standard(trial: Trial, heads: Arrays, check: str) -> Standard:
+    """Hold gradients to those that the CPU gives in float64."""
+    count = len(trial.arrays)
+    inputs = widened([*trial.arrays, *heads])
+    if trial.variant.twice is not None:
+        raise NotApplicable
+
+    def function(arrays: Arrays) -> list[Any]:
+        return trial.pull(arrays[:count], arrays[count:], context=cpu())
+
+    try:
+        expected = function(inputs)
+    except Exception as error:  # The op takes no float64, or its rule fails, as `gradient` says.
+        raise NotApplicable from error
+    return Standard(
+        function,
+        inputs,
+        expected,
+        lambda: trial.pull(None, heads, context=cpu()),
+        compare.coarsest([None if x is None else x.dtype for x in (*trial.arrays, *heads)]),
+        trial.variant.values,
+        audit=trial.variant.name in ("example", "odd", "mixed"),
+        finite=trial.variant.values == "wide" and trial.op._gradient is not None,
+        scale=trial.scale(check),
+    )
+
+
+def check_precision(trial: Trial) -> None:
+    gradients = trial.gradients
+    standard = gradient_standard(trial, trial.heads, "gradient_precision")
+    trial.wrong_gradient(compare.judge(gradients, standard))
+
+
+def check_gradient_dtype(trial: Trial) -> None:
+    for position in trial.wanted:
+        x, found = trial.arrays[position], trial.gradients[position]
+        if (found.shape, found.dtype) != (x.shape, x.dtype):
+            raise Fault(
+                f"the gradient of {trial.op._signature.input_name(position)} is "
+                f"{found.dtype}{list(found.shape)}, but the input is {x.dtype}{list(x.shape)}"
+            )
+
+
+def check_outputs(trial: Trial) -> None:
+    if len(trial.outputs) < 2:
+        raise NotApplicable
+    check_order(trial)
+    if not trial.has_gradient:
+        return
+    live = [k for k, head in enumerate(trial.heads) if head is not None]
+    chosen = sorted({*live[: _MOST_OUTPUTS - 1], live[-1]})
+    subsets = {f"with output {k} used alone, ": [k] for k in chosen}
+    if len(live) > 2:
+        subsets |= {f"with output {k} unused, ": [j for j in live if j != k] for k in chosen}
+    for lead, used in subsets.items():
+        heads = [head if k in used else None for k, head in enumerate(trial.heads)]
+        try:
+            trial.wrong_gradient(_with_some_outputs(trial, heads), lead, heads)
+        except NotApplicable:
+            continue
+
+
+def _with_some_outputs(trial: Trial, heads: Arrays) -> Mismatch | None:
+    gradients = trial.pull(None, heads)
+    if not _is_wide(trial) and FLOAT64 in trial.example.accepted:
+        return compare.judge(gradients, gradient_standard(trial, heads, "multi_output"))
+
+    def pull(masked: Arrays) -> list[Any]:
+        return trial.pull(None, masked)
+
+    if any(trial.arrays[i].dtype.itemsize == 2 for i in trial.wanted):
+        return None
+    return _measure(trial, _problem(trial, heads, pull, "multi_output"))
+
+
+def check_grad_req(trial: Trial) -> None:
+    once = trial.gradients
+    for grad_req, passes in (("add", 2), ("write", 1), ("null", 0)):
+        run = trial.record(grad_req=grad_req).backward(retain_graph=True).backward()
+        expected = [g if g is None else numpy.asarray(g + g if passes == 2 else g) for g in once]
+        if not passes:
+            expected = [g if g is None else numpy.zeros_like(g) for g in once]
+        mismatch = compare.closely(fetch(run.gradients), expected, trial.scale("grad_req"))
+        trial.wrong_gradient(mismatch, f'after two passes with grad_req="{grad_req}", ')
+
+
+def check_decomposition(trial: Trial) -> None:
+    outputs = trial.outputs
+    has_kernel = trial.step(trial.context).kernel is not None
+    if has_kernel:
+        mismatch = trial.judge(outputs, "decomposition")
+        trial.wrong_output(mismatch, "the kernel differs from the body: ")
+    plain = trial.variant.group in ("example", "attribute") or trial.variant.name == "odd"
+    if trial.op._gradient is not None and plain and trial.has_gradient and _is_wide(trial):
+        _check_own_gradient(trial)
+    elif not has_kernel:
+        raise NotApplicable
+
+
+def _check_own_gradient(trial: Trial) -> None:
+    def body(*inputs: Any) -> Any:
+        assert not isinstance(trial.promise, Exception)
+        pairs = zip(inputs, trial.promise.call.inputs, strict=True)
+        cast = [x if spec is None else x.astype(spec.dtype, copy=False) for x, spec in pairs]
+        return definition.run_body(trial.op, cast, trial.attributes)
+
+    def derived(heads: Arrays) -> list[Any]:
+        return trial.pull(None, heads, context=cpu(), function=body)
+
+    own = trial.gradients
+    try:
+        expected = derived(trial.heads)
+    except Exception:  # The body has no gradient, which is one reason to state it.
+        return
+    mismatch = compare.closely(own, expected, 1e4 * trial.scale("decomposition"))
+    if mismatch is None or not is_inexact(mismatch.actual.dtype):
+        return
+    # At a kink, or where the body's gradient is NaN, the two may differ. Differences arbitrate.
+    problem = _problem(trial, trial.heads, lambda heads: trial.pull(None, heads), "decomposition")
+    if _measure(trial, problem) is not None:
+        trial.wrong_gradient(mismatch, "the op's own rule differs from its body's: ")

@@ -1,0 +1,422 @@
+"""One case on one context: its inputs, its results, and what they are held to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import attrs
+import numpy
+
+from opreg.conformance import _compare as compare
+from opreg.conformance import _definition as definition
+from opreg.conformance import _diagnose as diagnose
+from opreg.conformance import _values as values
+from opreg.conformance._cases import Case, Draw
+from opreg.conformance._compare import Mismatch, Standard
+from opreg.conformance._definition import Arrays, as_list
+from opreg.conformance._results import Options
+from opreg.conformance._values import Array
+from opreg.core import autograd, dispatch, host
+from opreg.core.array import NDArray, wrap
+from opreg.core.backend import REQUIRED_PRIMITIVES
+from opreg.core.context import Context, cpu, spec_of
+from opreg.core.dtypes import is_inexact
+from opreg.core.errors import (
+    AutogradError,
+    ContextError,
+    DeviceError,
+    DTypeError,
+    KernelError,
+    OpregError,
+)
+from opreg.core.registry import backend_of
+from opreg.core.resolve import Step
+
+Function = Callable[..., Any]
+
+
+class Fault(Exception):
+    """A check failed. `check` names another check if the fault is that one's to report."""
+
+    def __init__(self, cause: str, detail: str = "", check: str | None = None) -> None:
+        super().__init__(cause)
+        self.cause, self.detail, self.check = cause, detail, check
+
+
+class NotApplicable(Exception):
+    """The check has nothing to say about this case."""
+
+
+class Unsupported(NotApplicable):
+    """The device lacks a dtype or an optional kernel that the case needs."""
+
+
+def place(array: Array, context: Context, layout: str | None = None) -> NDArray:
+    """Put values on a device, as a view of a differently arranged array if a layout is named."""
+    if layout is None or not array.ndim or not array.size:
+        return host.from_host(array, None, context)
+    key: Any = ...
+    if layout == "transposed":
+        base = array.T
+    elif layout == "reversed":
+        key = (slice(None, None, -1),) * array.ndim
+        base = array[key]
+    elif layout == "strided":
+        key = (..., slice(1, None, 2))
+        base = numpy.full((*array.shape[:-1], 2 * array.shape[-1] + 1), 77).astype(array.dtype)
+        base[key] = array
+    elif compare.identical(numpy.broadcast_to(array[:1], array.shape), array):
+        base = array[:1]
+    else:
+        base = array
+    whole: Any = host.from_host(base, None, context)
+    if backend_of(context).runs_definitions:
+        # Made by hand, so that the layout is odd even if the backend's own views are copies.
+        view = whole._buf.T if layout == "transposed" else whole._buf[key]
+        view = view if view.shape == array.shape else numpy.broadcast_to(view, array.shape)
+        return wrap(view, spec_of(array.shape, array.dtype, context))
+    viewed: NDArray = whole.T if layout == "transposed" else whole[key]
+    if viewed.shape != array.shape:
+        viewed = dispatch.call("broadcast_to", viewed, shape=array.shape)
+    return viewed.detach()
+
+
+def fetch(arrays: Sequence[NDArray | None]) -> list[Any]:
+    return [None if x is None else x.asnumpy() for x in arrays]
+
+
+@attrs.frozen(eq=False)
+class Run:
+    """The arrays of a recorded call, and of its backward pass once that has run."""
+
+    inputs: list[Any]
+    outputs: list[NDArray]
+    heads: list[Any]
+
+    def backward(self, retain_graph: bool = False) -> Run:
+        # An output that no input reaches is a constant, with nothing to pass back.
+        pairs = zip(self.outputs, self.heads, strict=True)
+        used = [(out, head) for out, head in pairs if head is not None and out._node is not None]
+        if used:
+            outputs, heads = zip(*used, strict=True)
+            autograd.backward(outputs, heads, retain_graph)
+        return self
+
+    @property
+    def gradients(self) -> list[Any]:
+        return [None if x is None else x.grad for x in self.inputs]
+
+
+class Trial:
+    """What the checks of one case share. Each part is computed when it is first needed."""
+
+    def __init__(self, case: Case, context: Context, options: Options) -> None:
+        self.case, self.context, self.options = case, context, options
+        self.example, self.variant, self.op = case.example, case.variant, case.example.op
+        self.attributes = case.variant.attributes
+        self.elementwise = case.example.elementwise and not case.variant.guess
+
+    def rng(self, purpose: str) -> values.Random:
+        return values.generator(self.options.seed, self.case.id, purpose)
+
+    def scale(self, check: str) -> float:
+        return max(self.options.scale(check, name) for name in self.case.label.split("+"))
+
+    @property
+    def is_example(self) -> bool:
+        """Whether this is the very call that the author wrote down, which must work."""
+        return self.variant.group == "example" and (
+            self.case.dtypes == self.example.case(self.variant, self.example.main[0]).dtypes
+        )
+
+    @property
+    def tied(self) -> bool:
+        variant = self.variant
+        on_purpose = variant.values in ("grid", "zero", "zeros", "edges", "limits")
+        return on_purpose or variant.twice is not None or variant.layout == "expanded"
+
+    # The inputs, and what the rules and the definition make of them
+
+    @cached_property
+    def drawn(self) -> Draw:
+        try:
+            drawn = self.example.draw(self.case, self.rng("inputs"))
+        except Exception as error:  # A domain function need not take every shape.
+            if self.is_example:
+                raise Fault(*diagnose.raised(error), check="examples") from error
+            raise NotApplicable from error
+        for raw, array in zip(drawn.raw, drawn.arrays, strict=True):
+            if raw is not array and not numpy.isfinite(values.widen(array)).all():
+                raise NotApplicable
+        return drawn
+
+    @property
+    def arrays(self) -> list[Any]:
+        return self.drawn.arrays
+
+    def others(self, purpose: str) -> list[Any]:
+        """Draw other inputs with the same signature."""
+        case = attrs.evolve(self.case, variant=attrs.evolve(self.variant, values="other"))
+        arrays = self.example.draw(case, self.rng(purpose)).arrays
+        try:
+            definition.evaluate(self.op, self.cast(arrays), self.attributes)
+        except Exception:
+            return self.arrays
+        return arrays
+
+    def step(self, context: Context) -> Step:
+        shapes = [None if x is None else x.shape for x in self.arrays]
+        specs = definition.specs_of(shapes, self.case.dtypes, context)
+        return definition.step_for(self.op, specs, self.attributes)
+
+    @cached_property
+    def promise(self) -> Step | Exception:
+        """What the rules say, or the error with which they refuse."""
+        self.drawn  # noqa: B018 (its errors are not refusals)
+        try:
+            return self.step(cpu())
+        except Exception as error:
+            return error
+
+    def cast(self, arrays: Arrays) -> list[Any]:
+        """Give inputs the dtypes in which the body sees them."""
+        assert isinstance(self.promise, Step)
+        pairs = zip(arrays, self.promise.call.inputs, strict=True)
+        return [x if spec is None else x.astype(spec.dtype, copy=False) for x, spec in pairs]
+
+    @cached_property
+    def outcome(self) -> list[Array] | Exception:
+        """The definition's outputs in the case's own dtypes, or the error that stops them."""
+        if isinstance(self.promise, Exception):
+            return self.promise
+        try:
+            return definition.evaluate(self.op, self.cast(self.arrays), self.attributes)
+        except Exception as error:
+            return error
+
+    @cached_property
+    def naive(self) -> list[Array]:
+        """The definition's outputs. Raises unless the case is one that the op is meant for."""
+        outcome = self.outcome
+        if not isinstance(outcome, Exception):
+            if self.variant.guess and not self._keeps_promise(outcome):
+                raise NotApplicable
+            return outcome
+        cause, detail = diagnose.raised(outcome)
+        if self.is_example:
+            raise Fault(f"the example does not run: {cause}", detail, "examples")
+        if isinstance(outcome, KernelError) and not self.variant.guess:
+            raise self.explained(outcome, "values")
+        if outcome is self.promise or isinstance(outcome, OpregError) or self.variant.guess:
+            raise NotApplicable
+        if self.variant.group == "example" and not isinstance(outcome, ValueError):
+            raise Fault(f"the dtype rule accepts this, but the body {cause}", detail, "dtype")
+        if self.elementwise and self.variant.group in ("shape", "size"):
+            raise Fault(f"the rules accept this, but the body {cause}", detail, "shape")
+        raise NotApplicable
+
+    def _keeps_promise(self, outputs: list[Array]) -> bool:
+        stated = self.promise.call.outputs if isinstance(self.promise, Step) else None
+        return stated is None or [spec.shape for spec in stated] == [out.shape for out in outputs]
+
+    def define(self, arrays: Arrays) -> list[Array]:
+        return definition.evaluate(self.op, arrays, self.attributes)
+
+    @cached_property
+    def standard(self) -> Standard:
+        naive, operands = self.naive, self.cast(self.arrays)
+        wide = definition.widened(operands)
+        expected = naive
+        precision = compare.coarsest([None if x is None else x.dtype for x in operands])
+        if precision is not None and precision != values.wide_dtype(precision):
+            try:
+                found = self.define(wide)
+                if [out.shape for out in found] == [out.shape for out in naive]:
+                    expected = found
+            except Exception:  # The body is written for its own dtypes alone.
+                expected = naive
+        return Standard(
+            self.define,
+            wide,
+            expected,
+            lambda: naive,
+            precision,
+            self.variant.values,
+            elementwise=self.elementwise,
+            basic=self.example.is_required,
+            tied=self.tied,
+            audit=self.variant.name in ("example", "odd"),
+            finite=self.variant.values == "wide",
+        )
+
+    def judge(self, outputs: Arrays, check: str) -> Mismatch | None:
+        """Compare outputs with the definition's."""
+        if self.op._exact:
+            if [out.shape for out in outputs] != [out.shape for out in self.naive]:
+                return compare.closely(outputs, self.naive)
+            return compare.exactly(outputs, self.naive)
+        return compare.judge(outputs, attrs.evolve(self.standard, scale=self.scale(check)))
+
+    # Running the op
+
+    def call(self, *inputs: Any) -> Any:
+        return self.op(*inputs, **self.attributes)
+
+    def upload(self, arrays: Arrays | None = None, context: Context | None = None) -> list[Any]:
+        arrays = self.arrays if arrays is None else arrays
+        layout, context = self.variant.layout, context or self.context
+        placed = {id(x): place(x, context, layout) for x in arrays if x is not None}
+        return [None if x is None else placed[id(x)] for x in arrays]
+
+    @cached_property
+    def forward(self) -> Run:
+        self.naive  # noqa: B018 (a case that the definition refuses is not run)
+        try:
+            inputs = self.upload()
+            return Run(inputs, as_list(self.call(*inputs)), [])
+        except Exception as error:
+            raise self.explained(error, "values") from error
+
+    @cached_property
+    def outputs(self) -> list[Array]:
+        outputs = fetch(self.forward.outputs)
+        if len(outputs) != len(self.naive):
+            cause = f"{len(outputs)} outputs, where the definition has {len(self.naive)}"
+            raise Fault(cause, check="shape")
+        return outputs
+
+    @cached_property
+    def heads(self) -> list[Any]:
+        """A random head for each output that can have one. Raises if there is no gradient."""
+        inexact = [is_inexact(out.dtype) for out in self.outputs]
+        if not (self.op.differentiable and any(inexact) and self.wanted):
+            raise NotApplicable
+        rng = self.rng("heads")
+        heads = [values.head(rng, out.shape, out.dtype) for out in self.outputs]
+        if self.variant.layout == "expanded":
+            heads = [numpy.broadcast_to(h[:1] if h.ndim else h, h.shape).copy() for h in heads]
+        return [head if wanted else None for head, wanted in zip(heads, inexact, strict=True)]
+
+    @property
+    def has_gradient(self) -> bool:
+        try:
+            return bool(self.heads)
+        except NotApplicable:
+            return False
+
+    @property
+    def wanted(self) -> list[int]:
+        return [i for i, d in enumerate(self.case.dtypes) if d is not None and is_inexact(d)]
+
+    def record(
+        self,
+        arrays: Arrays | None = None,
+        heads: Arrays | None = None,
+        *,
+        context: Context | None = None,
+        function: Function | None = None,
+        wanted: Sequence[int] | None = None,
+        grad_req: str = "write",
+    ) -> Run:
+        """Record a call, by default that of the case itself."""
+        inputs = self.upload(arrays, context)
+        for position in self.wanted if wanted is None else wanted:
+            inputs[position].attach_grad(grad_req)
+        with autograd.record(train_mode=False):
+            outputs = as_list((function or self.call)(*inputs))
+        return Run(inputs, outputs, self.upload(self.heads if heads is None else heads, context))
+
+    def pull(
+        self, arrays: Arrays | None = None, heads: Arrays | None = None, **how: Any
+    ) -> list[Any]:
+        """Return the gradient of each input, on the host."""
+        return fetch(self.record(arrays, heads, **how).backward().gradients)
+
+    @cached_property
+    def backward(self) -> Run:
+        self.heads  # noqa: B018 (an op with no gradient is not run)
+        try:
+            return self.record().backward()
+        except Exception as error:
+            empty = not all(x is None or x.size for x in self.arrays)
+            if empty and not all(numpy.isfinite(values.widen(x)).all() for x in self.outputs):
+                raise NotApplicable from error
+            raise self.explained(error, "gradient") from error
+
+    @cached_property
+    def gradients(self) -> list[Any]:
+        return fetch(self.backward.gradients)
+
+    # Reporting
+
+    def explained(self, error: Exception, check: str | None = None) -> Exception:
+        """Turn an exception into a fault of the check that it belongs to, or into a skip."""
+        if isinstance(error, Fault | NotApplicable):
+            return error
+        text = str(error)
+        missing = re.search(r"(\S+): backend \S+ has no kernel", text)
+        if isinstance(error, DeviceError) and missing and missing[1] not in REQUIRED_PRIMITIVES:
+            return Unsupported(f"the backend has no kernel for {missing[1]}")
+        if isinstance(error, DTypeError) and re.search(r"\(backend \S+\) does not support", text):
+            return Unsupported(text.partition(";")[0])
+        # NumPy lets axis -1 of a 0-d array pass, which does not oblige the op to.
+        if self.variant.guess and not self.variant.rank and isinstance(error, IndexError):
+            return NotApplicable()
+        if isinstance(error, KernelError | AutogradError | ContextError):
+            owners = {
+                "shape rule": "shape",
+                "dtype rule": "dtype",
+                "does not sum to": "gradient_dtype",
+                "wrote to its input": "purity",
+                r"(is|are|array) on (device \d|\S+\(\d+\))": "context",
+            }
+            check = next((name for sign, name in owners.items() if re.search(sign, text)), check)
+        elif "read-only" in text:
+            check = "purity"
+        return Fault(*diagnose.raised(error), check=check)
+
+    def named(self, arrays: Arrays | None = None) -> dict[str, Array]:
+        name = self.op._signature.input_name
+        arrays = self.arrays if arrays is None else arrays
+        return {name(i): x for i, x in enumerate(arrays) if x is not None}
+
+    @property
+    def signature(self) -> str:
+        name = self.op._signature.input_name
+        pairs = enumerate(zip(self.variant.shapes, self.case.dtypes, strict=True))
+        words = [
+            f"{name(i)}: {dtype}{list(shape)}" for i, (shape, dtype) in pairs if shape is not None
+        ]
+        words += [f"{key}={value!r}" for key, value in self.attributes.items()]
+        return f"{self.op.name}({', '.join(words)})"
+
+    def wrong_output(
+        self, mismatch: Mismatch | None, lead: str = "", check: str | None = None
+    ) -> None:
+        """Raise the fault for a mismatch of outputs, if there is one."""
+        if mismatch is not None:
+            which = f"output {mismatch.position}: " if len(self.naive) > 1 else ""
+            raise self._fault(mismatch, lead + which, self.named(), check)
+
+    def wrong_gradient(
+        self, mismatch: Mismatch | None, lead: str = "", heads: Arrays | None = None
+    ) -> None:
+        """Raise the fault for a mismatch of gradients, if there is one."""
+        if mismatch is None:
+            return
+        heads = self.heads if heads is None else heads
+        shown = {
+            f"head{k if len(heads) > 1 else ''}": h for k, h in enumerate(heads) if h is not None
+        }
+        beyond = mismatch.position >= len(self.arrays)
+        name = "the head" if beyond else self.op._signature.input_name(mismatch.position)
+        raise self._fault(mismatch, f"{lead}gradient of {name}: ", self.named() | shown, None)
+
+    def _fault(
+        self, mismatch: Mismatch, lead: str, shown: dict[str, Array], check: str | None
+    ) -> Fault:
+        cause = lead + diagnose.likely_cause(mismatch, shown)
+        return Fault(cause, diagnose.table(mismatch, shown, self.elementwise), check)

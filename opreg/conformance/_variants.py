@@ -1,0 +1,184 @@
+"""The ways in which an example is varied: its shapes, attributes, memory layout and values."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from opreg.core.context import Shape
+
+Shapes: TypeAlias = tuple[Shape | None, ...]
+
+LAYOUTS = ("transposed", "strided", "reversed", "expanded")
+_AXIS = re.compile(r"(.*_)?(axis|axes|dim|dims)(_?\d)?")
+_ODD_SIZES = (37, 7, 5, 3, 11, 9, 13)
+_MOST_SIZES = 4
+
+
+@attrs.frozen(eq=False)
+class Variant:
+    """A call without its dtypes and its numbers."""
+
+    name: str
+    shapes: Shapes
+    attributes: Mapping[str, Any]
+    group: Literal["example", "shape", "size", "attribute", "layout", "values"] = "shape"
+    values: str = "ordinary"
+    layout: str | None = None
+    twice: tuple[int, int] | None = None
+    """Two positions that receive the same array."""
+    guess: bool = False
+    """The author may never have meant such a call, so a body that breaks the rules rejects it."""
+    equivalent: Mapping[str, Any] | None = None
+    """Other attributes that must give the same result."""
+
+    def but(self, name: str, **changes: Any) -> Variant:
+        return attrs.evolve(self, name=name, **{"group": "shape", **changes})
+
+    def resized(self, name: str, sizes: Mapping[int, int], **changes: Any) -> Variant:
+        """Change sizes wherever they occur, so that sizes which had to match still do."""
+        return self.reshaped(name, lambda shape: tuple(sizes.get(n, n) for n in shape), **changes)
+
+    def reshaped(
+        self, name: str, change: Callable[[Shape], Shape], only: int | None = None, **changes: Any
+    ) -> Variant:
+        shapes = tuple(
+            shape if shape is None or only not in (None, position) else change(shape)
+            for position, shape in enumerate(self.shapes)
+        )
+        return self.but(name, shapes=shapes, **changes)
+
+    @property
+    def sizes(self) -> list[int]:
+        """The distinct sizes above 1, from the first input's last axis on."""
+        found = (n for shape in self.shapes for n in reversed(shape or ()) if n > 1)
+        return list(dict.fromkeys(found))
+
+    @property
+    def elements(self) -> int:
+        return max((math.prod(shape) for shape in self.shapes if shape is not None), default=0)
+
+    @property
+    def rank(self) -> int:
+        return max((len(shape) for shape in self.shapes if shape is not None), default=0)
+
+
+def degenerate(base: Variant, elementwise: bool) -> Iterator[Variant]:
+    """Vary the rank, and make axes empty or of size 1."""
+    guess = not elementwise
+    yield base.reshaped("0-d", lambda shape: (), guess=guess)
+    yield base.reshaped("single", lambda shape: (1,) * len(shape))
+    for size in base.sizes[:_MOST_SIZES]:
+        yield base.resized(f"size{size}to1", {size: 1})
+        yield base.resized(f"size{size}to0", {size: 0})
+    yield base.reshaped("vector", lambda shape: shape[-1:], guess=guess)
+    rank = base.rank
+    for name, extra in (("batched", (2,)), ("deep", (2, 1, 3))):
+        yield base.reshaped(
+            name,
+            lambda shape, extra=extra: extra + shape if len(shape) == rank else shape,  # type: ignore[misc]
+            guess=guess,
+        )
+    yield base.reshaped("square", lambda shape: tuple(min(n, 1) if n < 2 else 4 for n in shape))
+    if any(len(set(shape)) < len(shape) for shape in base.shapes if shape):
+        yield base.reshaped(
+            "oblong", lambda shape: tuple(n + i for i, n in enumerate(shape)), guess=guess
+        )
+    if sum(shape is not None for shape in base.shapes) > 1:
+        yield base.reshaped("mismatched", lambda s: tuple(n + 1 for n in s), 0, guess=True)
+
+
+def broadcasts(base: Variant, elementwise: bool) -> Iterator[Variant]:
+    """Make each input in turn the smaller one, and then the larger."""
+    present = [i for i, shape in enumerate(base.shapes) if shape is not None]
+    if len(present) < 2:
+        return
+    changes: dict[str, Callable[[Shape], Shape]] = {
+        "scalar": lambda shape: (),
+        "row": lambda shape: shape[1:],
+        "first": lambda shape: (1, *shape[1:]) if shape else shape,
+        "column": lambda shape: (*shape[:-1], 1) if shape else shape,
+        "extra": lambda shape: (2, *(1,) * (base.rank - len(shape)), *shape),
+    }
+    for position in present[:3]:
+        for name, change in changes.items():
+            yield base.reshaped(
+                f"broadcast{position}-{name}", change, position, guess=not elementwise
+            )
+    outer = base.reshaped("", changes["column"], present[0])
+    yield outer.reshaped("broadcast-both", changes["first"], present[1], guess=not elementwise)
+
+
+def odd(base: Variant) -> Iterator[Variant]:
+    """Offer shapes past a vector's width, best first. Attributes may pin some of the sizes."""
+    sizes = base.sizes
+    for choice in (_ODD_SIZES, (17, 5, 3, 3, 3)):
+        variant = base.resized("odd", dict(zip(sizes, choice, strict=False)))
+        if variant.elements <= max(1500, base.elements):
+            yield variant
+    for size in sizes:
+        yield base.resized("odd", {size: 37})
+    yield base.resized("odd", {size: 3 * size for size in sizes})
+
+
+def large(base: Variant, elements: int) -> Iterator[Variant]:
+    """Offer shapes of about so many elements, and then smaller ones."""
+    sizes = base.sizes
+    for target in (elements, elements // 8, elements // 64):
+        for grown in (sizes, *([size] for size in sizes)):
+            for parity in (1, 0):
+                variant = _grown(base, grown, target, parity)
+                if variant.elements > base.elements:
+                    yield variant
+
+
+def _grown(base: Variant, sizes: list[int], target: int, parity: int) -> Variant:
+    factors = []
+    for shape in base.shapes:
+        count = sum(n in sizes for n in shape or ())
+        if shape and count and 0 not in shape:
+            factors.append((target / math.prod(shape)) ** (1 / count))
+    factor = max(min(factors, default=1), 1)
+    changed = {size: math.ceil(size * factor / 2) * 2 + parity for size in sizes}
+    return base.resized("large", changed, group="size")
+
+
+def long(base: Variant, size: int) -> Iterator[Variant]:
+    """Offer shapes in which one size is past any block, and the others are small."""
+    for length in (2053, 2052, 131):
+        variant = base.resized(f"long{size}", {size: length}, group="size", values="level")
+        if variant.elements <= 40_000:
+            yield variant
+
+
+def other_attributes(base: Variant, defaults: Mapping[str, Any]) -> Iterator[Variant]:
+    """Change one attribute at a time, within its type."""
+
+    def having(name: str, value: Any, **changes: Any) -> Variant:
+        label = re.sub(r"[^\w.,+-]", "", str(value))
+        attributes = {**base.attributes, name: value}
+        return base.but(f"{name}={label}", attributes=attributes, group="attribute", **changes)
+
+    rank = base.rank
+    for name, value in base.attributes.items():
+        if name in defaults and repr(defaults[name]) != repr(value):
+            yield attrs.evolve(having(name, defaults[name], guess=True), name=f"{name}=default")
+        if isinstance(value, bool):
+            yield having(name, not value)
+        elif _AXIS.fullmatch(name) and (value is None or isinstance(value, int)):
+            for axis in (*range(rank), *range(-rank, 0)):
+                same = {**base.attributes, name: axis + rank} if axis < 0 else None
+                yield having(name, axis, equivalent=same, guess=value is None)
+        elif _AXIS.fullmatch(name) and isinstance(value, tuple):
+            if value and all(type(axis) is int for axis in value):
+                other_end = tuple(axis - rank if axis >= 0 else axis + rank for axis in value)
+                yield having(name, other_end, guess=True)
+                yield having(name, value[::-1], guess=True)
+        elif isinstance(value, float) and math.isfinite(value):
+            yield having(name, float(f"{value * 0.7:.3g}") if value else 0.25, guess=True)
+        elif isinstance(value, int):
+            yield having(name, value + 1, guess=True)
