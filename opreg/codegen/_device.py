@@ -23,7 +23,10 @@ class Dialect:
     """What differs between languages of the C family."""
 
     prelude: str
-    """Defines INLINE, the types i8 to u64 and f32, and the bit casts as_f32 and bits_f32."""
+    """Defines INLINE, the types i8 to u64 and f32, and the bit casts as_f32 and bits_f32.
+
+    It may also define a math function, such as m_tanh_f32, in place of the language's own.
+    """
     float64: str
     """Defines f64, as_f64 and bits_f64. Only kernels that use them get it."""
     kernel: str
@@ -69,6 +72,8 @@ typedef char i8; typedef short i16; typedef int i32; typedef long i64;
 typedef uchar u8; typedef ushort u16; typedef uint u32; typedef ulong u64; typedef float f32;
 #define as_f32(b) as_float((u32)(b))
 #define bits_f32(x) as_uint((f32)(x))
+/* PoCL's never reaches 1, so that a saturated unit would keep a gradient. */
+INLINE f32 m_tanh_f32(f32 x) { return fabs(x) > 9.011f ? copysign(1.0f, x) : tanh(x); }
 """,
     float64="""\
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -176,8 +181,12 @@ def _own_text(dialect: Dialect, form: _Form) -> str:
 def _program(dialect: Dialect, kernels: str) -> str:
     text = expressions.helpers_for([kernels]) + kernels
     float64 = dialect.float64 if re.search(r"\bf64\b", text) else ""
-    text = re.sub(r"\bm_(\w+)_f32\(", rf"\1{dialect.float32_suffix}(", text)
-    return dialect.prelude + float64 + re.sub(r"\bm_(\w+)_f64\(", r"\1(", text)
+
+    def spelled(call: re.Match[str]) -> str:
+        suffix = dialect.float32_suffix if call[2] == "f32" else ""
+        return call[0] if call[0] in dialect.prelude else f"{call[1]}{suffix}("
+
+    return dialect.prelude + float64 + re.sub(r"\bm_(\w+)_(f32|f64)\(", spelled, text)
 
 
 @lru_cache(2048)

@@ -117,8 +117,12 @@ kernel void scan_chunks(global const N *x, global const N *totals, global N *out
                         long chunks, long inner, long items) {
     ITEM;
     CHUNK_OF_ROW;
-    N total = chunk ? totals[item - inner] : -(N)0;
-    for (long i = 0; i < length; i++) out[first + i * inner] = total += x[first + i * inner];
+    const N before = chunk ? totals[item - inner] : -(N)0; /* Adding -0 changes nothing. */
+    N total = -(N)0;
+    for (long i = 0; i < length; i++) {
+        total += x[first + i * inner];
+        out[first + i * inner] = before + total;
+    }
 }
 
 /* Multiplying (batch, m, k) by (batch, k, n) */
