@@ -10,6 +10,13 @@ finish = jax.block_until_ready
 to_numpy = jax.device_get
 
 
+def start(device):
+    jax.config.update("jax_default_device", jax.devices(device)[0])
+    jax.config.update("jax_default_matmul_precision", "float32")
+    finish(jnp.ones(1) + 1)
+    return jax.__version__
+
+
 def _with_gradient(function, *inputs):
     @jax.jit
     def both(x, *others):

@@ -1,12 +1,22 @@
 """The workloads as ordinary opreg programs."""
 
+import runpy
 from functools import partial
+from pathlib import Path
 
 import workloads
 
 import opreg
 from opreg import autograd, gluon, nd, np
 from opreg.gluon import nn
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def start(device):
+    opreg.Context(device).__enter__()
+    finish(np.ones(1) + 1)
+    return opreg.__version__
 
 
 def finish(result):
@@ -49,7 +59,7 @@ def _training(net, compiled, x, labels, weights):
     x, labels = np.asarray(x), np.asarray(labels)
     for parameter, value in zip(net.collect_params().values(), weights, strict=True):
         parameter.shape = value.shape
-        parameter.initialize("zeros", force_reinit=True)
+        parameter.initialize("zeros")
         parameter.set_data(np.asarray(value))
     criterion = gluon.loss.SoftmaxCrossEntropyLoss()
     net.hybridize(compiled)
@@ -129,3 +139,16 @@ class Transformer(gluon.HybridBlock):
 
 def transformer(compiled, **data):
     return _training(Transformer(data["x"].shape[2]), compiled, **data)
+
+
+def resnet18(compiled, x):
+    net = runpy.run_path(EXAMPLES / "resnet18.py")["pretrained"]()
+    net.hybridize(compiled)
+    return partial(net, np.asarray(x))
+
+
+def gpt2(compiled, prompt, count):
+    example = runpy.run_path(EXAMPLES / "gpt2.py")
+    net = example["pretrained"]()
+    net.hybridize(compiled)
+    return lambda: np.asarray(list(example["generate"](net, prompt, count)))

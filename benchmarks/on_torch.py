@@ -3,12 +3,21 @@
 from functools import partial
 
 import torch
+import torch._dynamo  # Optimizers import it when first used; it is not their memory or time.
+import torch_models
 import workloads
 from torch.nn import functional
 
 
+def start(device):
+    if device == "gpu":
+        torch.set_default_device("cuda")
+    finish(torch.ones(1) + 1)
+    return torch.__version__
+
+
 def finish(result):
-    if torch.get_default_device().type == "cuda":
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 
@@ -98,3 +107,31 @@ def _transformer(layers, x):
 
 
 mlp, lenet, lstm, transformer = (partial(_training, m) for m in (_mlp, _lenet, _lstm, _transformer))
+
+
+def _pretrained(model, name, compiled):
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    weights = load_file(hf_hub_download(name, "model.safetensors"))
+    weights = {key: w.to(torch.get_default_device(), copy=True) for key, w in weights.items()}
+    return partial(torch.no_grad()(torch.compile(model) if compiled else model), weights)
+
+
+def resnet18(compiled, x):
+    net = _pretrained(torch_models.resnet18, "timm/resnet18.a1_in1k", compiled)
+    return partial(net, torch.tensor(x))
+
+
+def gpt2(compiled, prompt, count):
+    net = _pretrained(torch_models.gpt2, "distilbert/distilgpt2", compiled)
+
+    def generate():
+        text, done, caches = list(prompt), 0, torch_models.gpt2_caches(len(prompt) + count)
+        for _ in range(count):
+            logits = net(torch.tensor(text[done:]), torch.arange(done, len(text)), caches)
+            done = len(text)
+            text.append(logits[-1].argmax().item())
+        return torch.tensor(text[len(prompt) :])
+
+    return generate

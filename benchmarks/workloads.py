@@ -5,6 +5,8 @@ Each framework's module has a function per workload. It takes that workload's da
 from the same weights, so their results must agree, step after step.
 """
 
+import itertools
+
 import numpy
 
 LEARNING_RATE = 0.01
@@ -35,7 +37,7 @@ def _batch(rng, shape, layers):
 
 
 def _mlp(rng, batch, *sizes):
-    layers = [_dense(rng, *pair) for pair in zip(sizes, sizes[1:], strict=False)]
+    layers = [_dense(rng, *pair) for pair in itertools.pairwise(sizes)]
     return _batch(rng, (batch, sizes[0]), layers)
 
 
@@ -68,10 +70,13 @@ WORKLOADS = {
     "LeNet": ("lenet", _lenet),
     "LSTM": ("lstm", _lstm),
     "transformer": ("transformer", _transformer),
+    "ResNet-18": ("resnet18", lambda rng: {"x": _normal(rng, 1, 3, 224, 224)}),
+    "distilgpt2": ("gpt2", lambda rng: {"prompt": [464, 1266, 835, 284, 2193], "count": 16}),
 }
 # The targets are stated over these.
 CORE = ("chain", "gelu", "small MLP", "large MLP", "LeNet", "LSTM")
 TRAINING = CORE[2:]
+PRETRAINED = ("ResNet-18", "distilgpt2")  # Their weights are downloaded.
 
 
 def chain(tanh, x, y):

@@ -1,0 +1,55 @@
+# Each target installs what it needs into .venv.
+
+PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12 python3.11 python,\
+	$(shell $(name) -c 'import sys; assert sys.version_info >= (3, 11); print("$(name)")' 2>/dev/null)))
+BIN := .venv/bin
+MXNET := .venv-mxnet
+
+.PHONY: demo test lint conformance bench peers gpu-check clean
+.PRECIOUS: .venv/%.installed
+
+demo: .venv/demo.installed
+	$(BIN)/python examples/quickstart.py
+
+test: .venv/test.installed .venv/opencl.installed
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+
+lint: .venv/lint.installed .venv/test.installed .venv/opencl.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+conformance: .venv/opencl.installed
+	$(BIN)/opreg conformance
+
+bench: .venv/bench.installed
+	$(BIN)/python benchmarks/run.py
+
+# Comparisons with PyTorch and MXNet. MXNet 1.9.1 needs an old NumPy, and so Python 3.11.
+peers: .venv/test.installed .venv/bench.installed .venv/examples.installed $(MXNET)/installed
+	OPREG_MXNET_PYTHON=$(MXNET)/bin/python $(BIN)/python -m pytest peers
+
+# Installs nothing: it runs offline, with the packages that the GPU machine already has.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py
+
+clean:
+	rm -rf .venv $(MXNET)
+
+$(BIN)/python:
+	@test -n "$(PYTHON)" || { echo "opreg needs Python 3.11 or later; name one with PYTHON=..."; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@
+
+.venv/opencl.installed: backends/opencl/pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e . -e backends/opencl
+	@touch $@
+
+$(MXNET)/installed:
+	python3.11 -m venv $(MXNET)
+	$(MXNET)/bin/python -m pip install --quiet mxnet==1.9.1 numpy==1.23.5
+	@touch $@
