@@ -158,7 +158,7 @@ class Symbol:
         Give the arguments' shapes by position or by name. Those of layers' weights follow from
         their data's. If any other is missing, this warns and returns three Nones.
         """
-        given = self._by_name("infer_shape", args, kwargs)
+        given = _matched("infer_shape", self.list_inputs(), args, kwargs)
         facts = self._infer({name: checked_shape(given[name]) for name in given}, {})
         names = zip(self.list_inputs(), facts[0] + facts[2], strict=True)
         if missing := [name for name, fact in names if fact.shape is None]:
@@ -169,13 +169,10 @@ class Symbol:
 
     def infer_type(self, /, *args: Any, **kwargs: Any) -> Inferred[DType]:
         """Like `infer_shape`, for dtypes. A missing one follows its partners, or is float32."""
-        given = self._by_name("infer_type", args, kwargs)
+        given = _matched("infer_type", self.list_inputs(), args, kwargs)
         facts = self._infer({}, {name: as_dtype(given[name]) for name in given})
         arguments, outputs, states = ([fact.dtype for fact in part] for part in facts)
         return arguments, outputs, states
-
-    def _by_name(self, title: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return _matched(title, self.list_inputs(), args, kwargs)
 
     def _infer(
         self, shapes: Mapping[str, Shape], dtypes: Mapping[str, DType]

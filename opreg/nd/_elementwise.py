@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import typing
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -27,14 +28,14 @@ def _unary(name: str, function: Callable[[Any], NDArray]) -> _Unary:
     def apply(data: NDArray) -> NDArray:
         return function(data)
 
-    return named(apply, name, function.__doc__)
+    return typing.cast(_Unary, spelling(named(apply, name, function.__doc__)))
 
 
 def _binary(name: str, function: Callable[[Any, Any], NDArray]) -> _Binary:
     def apply(lhs: Operand, rhs: Operand) -> NDArray:
         return function(lhs, rhs)
 
-    return named(apply, name, function.__doc__)
+    return typing.cast(_Binary, spelling(named(apply, name, function.__doc__)))
 
 
 def _truth(x: Any) -> Any:

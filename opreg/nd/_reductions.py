@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from opreg import np
 from opreg.core.array import NDArray
@@ -35,7 +35,7 @@ def _reduction(name: str, method: Callable[..., NDArray]) -> _Reduction:
     ) -> NDArray:
         return method(data, _or_all(axis), keepdims, exclude)
 
-    return named(reduce, name, method.__doc__)
+    return cast(_Reduction, spelling(named(reduce, name, method.__doc__)))
 
 
 sum = sum_axis = _reduction("sum", NDArray.sum)
@@ -58,7 +58,7 @@ def norm(
 @spelling
 def moments(data: NDArray, axes: Axes = None, keepdims: bool = False) -> list[NDArray]:
     """Return the mean and the variance."""
-    return [reduce(data, _or_all(axes), keepdims) for reduce in (NDArray.mean, NDArray.var)]
+    return [data.mean(_or_all(axes), keepdims), data.var(_or_all(axes), keepdims)]
 
 
 @spelling

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
 
 from opreg.core.array import NDArray
 from opreg.core.dtypes import loses_kind
@@ -13,6 +13,7 @@ from opreg.core.resolve import blame
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 Result = TypeVar("Result")
+F = TypeVar("F", bound=Callable[..., Any])
 
 Axes: TypeAlias = int | Sequence[int] | None
 Sizes: TypeAlias = int | Sequence[int]
@@ -60,7 +61,7 @@ def spelling(function: Callable[P, Result]) -> Spelling[P, Result]:
             raise
 
     call.__signature__ = signature.replace(parameters=parameters + _COMMON)  # type: ignore[attr-defined]
-    return call
+    return cast(Spelling[P, Result], call)
 
 
 def _instead(value: object) -> str:
@@ -117,8 +118,8 @@ def one_of(what: str, value: Any, choices: Collection[Any]) -> None:
         )
 
 
-def named(function: Callable[P, Result], name: str, doc: str | None) -> Spelling[P, Result]:
-    """Make a spelling of a function that a factory made."""
+def named(function: F, name: str, doc: str | None) -> F:
+    """Give a function that a factory made its own name and docstring."""
     function.__name__ = function.__qualname__ = name
     function.__module__, function.__doc__ = "opreg.nd", doc
-    return spelling(function)
+    return function

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy
 
 from opreg import NDArray, composite, example, rules
@@ -14,6 +13,7 @@ from opreg_ops.linalg import products
 
 _INSIDE = numpy.array([2, 0, 2])
 _ANYWHERE = numpy.array([1, -2, 7])
+_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _INDEXING: dict[str, Any] = {"differentiable": False, "exact": True}
 
 
@@ -105,7 +105,7 @@ def _positions_as(positions: NDArray, size: int, dtype: Any) -> NDArray:
     if rules.kind(dtype) in "iu":
         limit = int(numpy.iinfo(dtype).max)
     else:
-        limit = 2 ** (ml_dtypes.finfo(dtype).nmant + 1) if rules.kind(dtype) == "f" else -1
+        limit = 2 ** _SIGNIFICANT_BITS.get(dtype.name, 0)
     if size - 1 > limit:
         raise DTypeError(f"{dtype} cannot hold {size} positions exactly; pass dtype='int64'")
     return positions.astype(dtype)

@@ -53,7 +53,7 @@ DIFFERENTIABLE = [
         f"nd.Activation(m, {kind!r})"
         for kind in ("relu", "softrelu", "softsign", "sigmoid", "tanh")
     ),
-    *(f"nd.LeakyReLU(m, act_type={kind!r})" for kind in ("leaky", "elu", "selu", "gelu")),
+    *(f"nd.LeakyReLU(m, act_type={kind!r})" for kind in ("leaky", "elu", "gelu")),
     *(f"nd.L2Normalization(t, mode={mode!r})" for mode in ("instance", "channel", "spatial")),
     *(
         f"nd.pad(im, {mode!r}, (0, 0, 0, 0, 1, 2, 2, 1))"
@@ -139,7 +139,7 @@ nd.gather_nd(m, pairs)
 nd.scatter_nd(v[:2], pairs, (3, 4))
 nd.SequenceMask(t, lengths, True, value=-1)
 nd.SequenceMask(t, two, use_sequence_length=True, axis=1)
-nd.SequenceLast(t, lengths, True) + nd.SequenceLast(t)
+nd.SequenceLast(t, lengths, True)
 nd.SequenceReverse(t, lengths, True) + nd.SequenceReverse(t)
 nd.softmax(t, axis=1, temperature=2.0)
 nd.softmax(m, flags.astype("int32"), use_length=True)
@@ -187,6 +187,9 @@ BOOLEAN = [
 ]
 
 CONSTANT = [
+    # MXNet's gradient is wrong for the first of these, and corrupts its memory for the second.
+    "nd.LeakyReLU(m, act_type='selu')",
+    "nd.SequenceLast(t)",
     *_both_ways(_STEPS, "halves"),
     *"""
 nd.array([[1, 2], [3, 4]])

@@ -19,8 +19,8 @@ def _arrays(ctx=None):
 def test_a_graph_gives_what_eager_code_gives(expression):
     """The values themselves are compared with MXNet's in peers/test_nd.py."""
     names = [name for name in compile(expression, "", "eval").co_names if name in ARRAYS]
-    ctx = opreg.cpu(1) if names and "nd.zeros" not in expression else opreg.cpu()
-    ctx = opreg.cpu() if "nd.ones(" in expression else ctx
+    makes_arrays = not names or "nd.ones(" in expression
+    ctx = opreg.cpu(0 if makes_arrays else 1)
 
     def function(*arrays):
         outputs = eval(expression, {"nd": nd, **dict(zip(names, arrays, strict=True))})
@@ -68,6 +68,27 @@ def test_an_unused_factor_of_gelqf_counts_as_a_blocked_one():
     up, down = (numpy.linalg.qr((a.asnumpy() + s).mT)[1].sum((1, 2)) for s in (step, -step))
     assert_allclose(gradients[0].ravel(), (up - down) / 2e-6, atol=1e-7)
     assert_array_equal(*gradients)
+
+
+def test_gradients_that_mxnet_gets_wrong():
+    x = nd.array([[-1.0], [-2.0]])
+    x.attach_grad()
+    with autograd.record():
+        y = nd.SequenceLast(nd.LeakyReLU(x, act_type="selu"))
+    y.backward()
+    assert_allclose(x.grad.asnumpy(), [[0], [1.0507010 * 1.6732632 * numpy.exp(-2)]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_arrays_made_in_a_block_join_its_input(hybrid):
+    class Ramp(opreg.gluon.HybridBlock):
+        def hybrid_forward(self, F, x):
+            return x + F.arange(2) + F.array([10, 20]) + F.random.uniform(shape=2).floor()
+
+    block = Ramp()
+    block.hybridize(hybrid)
+    result = block(nd.ones(2, opreg.cpu(1)))
+    assert (result.tolist(), result.context) == ([11, 22], opreg.cpu(1))
 
 
 def test_accuracy_idioms():
