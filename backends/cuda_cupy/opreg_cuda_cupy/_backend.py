@@ -1,0 +1,150 @@
+"""The backend contract, on CuPy arrays."""
+
+import sys
+from collections.abc import Collection, Mapping
+from functools import cache, partial
+from typing import Any
+
+import numpy
+
+from opreg.backend import DTYPES, Backend, Call
+from opreg.errors import DeviceError
+from opreg_cuda_cupy import _library
+from opreg_cuda_cupy._library import Array, contiguous, cupy, run_on
+from opreg_cuda_cupy._table import Factory, Kernel
+
+_DLPACK_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+
+
+@cache
+def _factories() -> Mapping[str, Factory]:
+    from opreg_cuda_cupy import _kernels  # Programs that use no GPU never pay for this.
+
+    return _kernels.FACTORIES
+
+
+class CudaBackend(Backend):
+    name = "cuda_cupy"
+    device_type = "gpu"
+    contract_version = 1
+
+    def device_count(self) -> int:
+        return _library.count_devices()
+
+    def dtypes(self, device_id: int) -> Collection[numpy.dtype[Any]]:
+        return DTYPES
+
+    def kernels(self) -> Mapping[str, Kernel]:
+        return _factories()
+
+    def select(self, call: Call) -> Kernel | None:
+        if call.outputs is not None and len(call.outputs) == 1 and not call.outputs[0].size:
+            (spec,) = call.outputs
+            return lambda *_: cupy.empty(spec.shape, spec.dtype)
+        return _factories()[call.name](call)
+
+    def wrap(self, kernel: Kernel, call: Call) -> Kernel:
+        def laid_out(*buffers: Array) -> Any:
+            result = kernel(*buffers)
+            if isinstance(result, tuple | list):
+                return tuple(map(_as_buffer, result))
+            return _as_buffer(result)
+
+        return partial(run_on, call.context.device_id, laid_out)
+
+    def from_host(self, array: numpy.ndarray[Any, Any], device_id: int) -> Array:
+        return run_on(device_id, _uploaded, array)
+
+    def to_host(self, buffer: Array) -> numpy.ndarray[Any, Any]:
+        array: numpy.ndarray[Any, Any] = run_on(buffer.device.id, buffer.get)
+        return array
+
+    def copy_to_device(self, buffer: Array, device_id: int) -> Array:
+        """Copy with no wait on the host: each device's stream waits for the other's."""
+        source_id = buffer.device.id
+        if source_id == device_id:
+            return buffer
+        copy = run_on(device_id, _fetched, buffer, run_on(source_id, _mark))
+        # Until the copy is done, the source's memory must not be updated or handed out again.
+        run_on(source_id, cupy.cuda.Stream.null.wait_event, run_on(device_id, _mark))
+        return copy
+
+    def describe(self, buffer: Array) -> tuple[tuple[int, ...], numpy.dtype[Any], int | None]:
+        if not isinstance(buffer, cupy.ndarray):
+            raise TypeError("this backend's buffers are CuPy arrays")
+        return buffer.shape, buffer.dtype, buffer.device.id
+
+    def synchronize(self, device_id: int) -> None:
+        run_on(device_id, cupy.cuda.Stream.null.synchronize)
+
+    def is_private(self, buffer: Array) -> bool:
+        # Each count includes the reference that this call holds. A reshaped array shares a pointer
+        # with its base; other views, which need not have a base, share a pointer or its memory.
+        is_view = buffer.base is not None
+        if is_view and sys.getrefcount(buffer.base) != 2:
+            return False
+        return sys.getrefcount(buffer.data) == 2 + is_view and sys.getrefcount(buffer.data.mem) == 2
+
+    def update_in_place(
+        self, buffer: Array, value: Array, strides: tuple[int, ...], offset: int
+    ) -> None:
+        from opreg_cuda_cupy import _loops
+
+        write = _loops.writer(value.dtype, value.shape, strides, offset)
+        run_on(buffer.device.id, write, buffer, value)
+
+    def exportable(self, buffer: Array) -> Array:
+        return buffer
+
+    def from_dlpack(self, source: Any) -> Array | None:
+        device_type, device_id = source.__dlpack_device__()
+        if device_type not in _DLPACK_DEVICES:
+            return None
+        try:
+            self.device_count()
+        except DeviceError:
+            return None  # The source may still be able to send its values to the host.
+        return run_on(device_id, lambda: contiguous(cupy.from_dlpack(source)))
+
+    def fuser(self, device_id: int) -> Any:
+        from opreg_cuda_cupy import _rendered
+
+        return _rendered.CudaFuser()
+
+    def details(self) -> Mapping[str, str]:
+        count, runtime = self.device_count(), cupy.cuda.runtime
+        facts = {
+            "cupy": _library.cupy_version(),
+            "driver": f"CUDA {_library.release(runtime.driverGetVersion())}",
+        }
+        for device_id in range(count):
+            device = runtime.getDeviceProperties(device_id)
+            facts[f"gpu({device_id})"] = (
+                f"{device['name'].decode()}, sm_{device['major']}{device['minor']}, "
+                f"{device['totalGlobalMem'] / 2**30:.0f} GiB"
+            )
+        return facts
+
+
+def _as_buffer(result: Any) -> Any:
+    """Anything but a CuPy array is left for opreg to report."""
+    return contiguous(result) if isinstance(result, cupy.ndarray) else result
+
+
+def _uploaded(array: numpy.ndarray[Any, Any]) -> Array:
+    if not array.size:
+        return cupy.empty(array.shape, array.dtype)
+    # As bytes, because CuPy uploads a 0-d array through a kernel, which need not keep every bit.
+    raw = cupy.array(array.reshape(array.size).view(numpy.uint8))
+    return raw.view(array.dtype).reshape(array.shape)
+
+
+def _mark() -> Any:
+    return cupy.cuda.Stream.null.record(cupy.cuda.Event(disable_timing=True))
+
+
+def _fetched(source: Array, ready: Any) -> Array:
+    copy = cupy.empty(source.shape, source.dtype)
+    cupy.cuda.Stream.null.wait_event(ready)
+    copy.data.copy_from_device_async(source.data, source.nbytes)
+    return copy

@@ -1,0 +1,15 @@
+"""The kernels, a module for each family. Importing them does not import CuPy."""
+
+from opreg_cuda_cupy._kernels import (  # noqa: F401 (each adds to the table)
+    convolution,
+    elementwise,
+    indexing,
+    linalg,
+    products,
+    random,
+    reductions,
+    shapes,
+)
+from opreg_cuda_cupy._table import FACTORIES
+
+__all__ = ["FACTORIES"]
