@@ -1,0 +1,76 @@
+"""A strict double of CuPy, with two simulated devices. Whatever it lacks must not be used.
+
+Raw kernels really run: their CUDA source is compiled for the host. Everything else is NumPy, with
+CuPy's differences made as harsh as CuPy's documentation allows.
+"""
+
+import numpy
+
+from cupy import cuda, fft, linalg
+from cupy._arrays import from_dlpack, ndarray, stored, strict, values_of
+from cupy._arrays import power as _power
+
+__version__ = "14.2.0+simulated"
+__all__ = [
+    *("abs", "argsort", "array", "ascontiguousarray", "concatenate", "cuda", "empty", "exp"),
+    *("eye", "fft", "flatnonzero", "from_dlpack", "full", "isfinite", "linalg", "logaddexp"),
+    *("matmul", "ndarray", "power", "take_along_axis", "triu", "where", "zeros"),
+]
+
+abs = strict(numpy.abs)
+exp = strict(numpy.exp)
+isfinite = strict(numpy.isfinite)
+logaddexp = strict(numpy.logaddexp)
+power = strict(_power)
+take_along_axis = strict(numpy.take_along_axis)
+triu = strict(numpy.triu)
+where = strict(numpy.where)
+
+
+def empty(shape, dtype=float):
+    return ndarray(shape, dtype)
+
+
+def zeros(shape, dtype=float):
+    return full(shape, 0, dtype)
+
+
+def full(shape, fill_value, dtype):
+    x = ndarray(shape, dtype)
+    values_of(x)[...] = fill_value
+    return x
+
+
+def eye(N, M, dtype=float):
+    return stored(numpy.eye(N, M, dtype=dtype))
+
+
+def array(obj):
+    return stored(obj)
+
+
+def ascontiguousarray(a):
+    return a if a.flags.c_contiguous and a.ndim else stored(numpy.atleast_1d(values_of(a)))
+
+
+def concatenate(tup):
+    return stored(numpy.concatenate([values_of(x) for x in tup]))
+
+
+def flatnonzero(a):
+    return stored(numpy.flatnonzero(a.get()))  # The size has to reach the host.
+
+
+def argsort(a, axis=-1):
+    if a.dtype.kind not in "iu":
+        raise TypeError("the double does not vouch for the order that Thrust gives to other dtypes")
+    return stored(numpy.argsort(values_of(a), axis=axis, kind="stable"))
+
+
+def matmul(x1, x2):
+    if x1.dtype != x2.dtype or x1.dtype.char not in "fdFD":
+        raise TypeError("only these dtypes, unmixed, always reach cuBLAS at full precision")
+    if x1.ndim == x2.ndim == 2 and x1.shape[0] == x2.shape[1] == 1:
+        return strict(numpy.matmul)(x1, x2)  # CuPy computes this one itself.
+    with numpy.errstate(all="ignore"):
+        return stored(values_of(x1) @ values_of(x2))
