@@ -14,35 +14,17 @@ import attrs
 from opreg.core import trace
 from opreg.core.array import NDArray
 from opreg.core.autograd import predict_mode
-from opreg.core.context import Context, current_context
+from opreg.core.context import current_context
 from opreg.core.errors import ArgumentError
 from opreg.core.signature import freeze
 from opreg.core.state import current
 from opreg.gluon import _checkpoint, _naming, _summary
+from opreg.gluon._inputs import context_of, leaves
 from opreg.gluon._parameter import Contexts, Init, Parameter, initializing
 from opreg.gluon._parameter_dict import ParameterDict
 
 _PLAIN = (bool, int, float, str, type(None))
 _ABSENT = object()
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    """Yield what is inside nested lists, tuples and dicts."""
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
-
-
-def context_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Context:
-    """Return the context of the first array among the arguments, or else the default."""
-    for leaf in leaves((args, kwargs)):
-        if isinstance(leaf, NDArray):
-            return leaf.context
-        if hasattr(type(leaf), "_opreg_apply"):
-            raise ArgumentError("a block takes arrays, not symbols; hybridize() makes its graph")
-    return current_context()
 
 
 @attrs.frozen(eq=False)
@@ -188,12 +170,22 @@ class Block:
 
     def collect_params(self, select: str | None = None) -> ParameterDict:
         """Return the parameters at every depth, or those whose names start with a pattern."""
-        self._warn_of_strays()
         found = ParameterDict(self.params.prefix)
-        found.update({k: v for k, v in self.params.items() if re.match(select or "", k)})
-        for child in self._children.values():
-            found.update(child.collect_params(select))
+        for block in self._walk():
+            block._warn_of_strays()
+        for name, parameter in self._named_params():
+            if re.match(select or "", name):
+                found.update({name: parameter})
         return found
+
+    def _named_params(self) -> Iterator[tuple[str, Parameter]]:
+        first: dict[str, Parameter] = {}
+        for block in self._walk():
+            for name, parameter in block.params.items():
+                # A parameter that was made by hand has no prefix, and needs one if its name recurs.
+                if first.setdefault(name, parameter) is not parameter:
+                    name = block.params.prefix + name.removeprefix(block.params.prefix)
+                yield name, parameter
 
     def _warn_of_strays(self) -> None:
         for name, value in vars(self).items():
@@ -286,7 +278,7 @@ class Block:
         self._load_arrays(param_dict, _checkpoint.Load(None, *options))
 
     def _load_arrays(self, arrays: Mapping[str, NDArray], load: _checkpoint.Load) -> None:
-        by_name = {k: v for block in self._walk() for k, v in block.params.items()}
+        by_name = dict(self._named_params())
         # An automatic prefix counts the blocks made before this one, so the file's may differ.
         pattern = re.compile(rf"{re.escape(self._alias())}\d+_")
         saved = [pattern.match(_checkpoint.plain_name(name)) for name in arrays]
@@ -324,7 +316,7 @@ class Block:
         if args and args[0].__class__ is NDArray:
             ctx = args[0]._spec.context
         else:
-            ctx = context_of(args, kwargs)
+            ctx = context_of(self, args, kwargs)
         if ctx is not current_context():
             with ctx:
                 return Block.__call__(self, *args, **kwargs)
@@ -358,13 +350,17 @@ class Block:
             parameters = self._reg_params.values()
             vars(self)["_unsettled"] = False
             try:
-                knows_how = type(self).infer_shape is not Block.infer_shape
-                if knows_how and not all(parameter._has_shape for parameter in parameters):
+                if self._infers_shapes() and not all(
+                    parameter._has_shape for parameter in parameters
+                ):
                     self.infer_shape(*inputs)
                 for parameter in parameters:
                     parameter._finish_deferred_init()
             finally:
                 vars(self)["_unsettled"] = not all(p._has_shape for p in parameters)
+
+    def _infers_shapes(self) -> bool:
+        return type(self).infer_shape is not Block.infer_shape
 
     def infer_shape(self, *args: Any) -> None:
         """Set the deferred shapes of parameters from the inputs.

@@ -38,7 +38,7 @@ class HybridBlock(Block):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._unsettled:
             self._settle(args or kwargs.values())
-            if self._unsettled:
+            if self._unsettled and not self._infers_shapes():
                 return _inference.first_call(self, args, kwargs)
         if self._reg_params:
             ctx = current_context()

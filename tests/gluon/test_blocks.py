@@ -46,6 +46,17 @@ def test_names_and_selection():
     assert list(net[1:].collect_params(".*dense")) == ["net_dense1_weight", "net_dense1_bias"]
 
 
+def test_parameters_made_by_hand_may_have_one_name():
+    net = nn.Sequential()
+    net.add(gluon.Block(prefix="a_"), gluon.Block(prefix="b_"))
+    for block in net:
+        block.weight = gluon.Parameter("weight", shape=1)
+    assert dict(net.collect_params()) == {"weight": net[0].weight, "b_weight": net[1].weight}
+    net.add(nn.Dense(1, prefix="same_"), nn.Dense(1, prefix="same_"))
+    with pytest.raises(errors.ArgumentError, match="two different parameters"):
+        net.collect_params()
+
+
 def test_repr_and_summary(ready, capsys):
     net = ready(mlp())
     assert "(0): Dense(None -> 4, Activation(relu))" in repr(net)
@@ -246,6 +257,8 @@ def test_misuse_is_explained():
         nn.Sequential().add(nd.relu)
     with pytest.raises(RuntimeError, match=r"call initialize\(\)"):
         nn.Dense(1)(nd.ones((1, 1)))
+    with pytest.raises(errors.ArgumentError, match=r"Conv1D takes opreg arrays.*nd\.array"):
+        nn.Conv1D(1, 1)(numpy.ones((1, 1, 1)))
     block = gluon.Block()
     block.layers = [nn.Dense(1)]
     with pytest.warns(UserWarning, match="layers holds blocks that are not registered"):

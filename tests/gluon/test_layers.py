@@ -162,6 +162,7 @@ def test_lstm_projection_and_clipping(ready):
     close(memory, numpy.full((2, 1, 4), 0.1))
 
 
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
 def test_full_zoneout_keeps_the_first_state(ready):
     stack = rnn.HybridSequentialRNNCell()
     stack.add(rnn.DropoutCell(0.5))

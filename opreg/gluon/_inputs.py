@@ -1,0 +1,36 @@
+"""Finding the arrays among a block's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+
+from opreg.core.array import NDArray
+from opreg.core.context import Context, current_context
+from opreg.core.errors import ArgumentError
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Yield what is inside nested lists, tuples and dicts."""
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def context_of(block: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Context:
+    """Return the context of the first array among the arguments, or else the default."""
+    for leaf in leaves((args, kwargs)):
+        if isinstance(leaf, NDArray):
+            return leaf.context
+        if hasattr(type(leaf), "_opreg_apply"):
+            raise ArgumentError("a block takes arrays, not symbols; hybridize() makes its graph")
+    if args and isinstance(args[0], list | numpy.ndarray) and hasattr(block, "hybrid_forward"):
+        raise ArgumentError(
+            f"{type(block).__name__} takes opreg arrays, but got a {type(args[0]).__name__} and "
+            "no array; convert it with opreg.nd.array()"
+        )
+    return current_context()
