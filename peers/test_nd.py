@@ -2,8 +2,8 @@
 
 import numpy
 import pytest
-from nd.expressions import ARRAYS, BOOLEAN, CONSTANT, DIFFERENTIABLE, FLOATS
 
+from nd.expressions import ARRAYS, BOOLEAN, CONSTANT, DIFFERENTIABLE, FLOATS
 from opreg import autograd, nd
 
 # Both libraries run this same text.

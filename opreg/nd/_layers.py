@@ -155,7 +155,7 @@ def _window(
 
 
 def _or(sizes: Sizes, default: int) -> Any:
-    return default if sizes in ((), []) else sizes
+    return sizes if as_tuple(sizes) else default
 
 
 @spelling

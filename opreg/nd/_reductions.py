@@ -8,6 +8,7 @@ from opreg import np
 from opreg.core.array import NDArray
 from opreg.core.dtypes import FLOAT32, FLOAT64
 from opreg.core.errors import ShapeError
+from opreg.core.methods import as_tuple
 from opreg.nd._spelling import Axes, Out, named, spelling
 
 
@@ -26,7 +27,7 @@ class _Reduction(Protocol):
 
 def _or_all(axis: Axes) -> Axes:
     """MXNet reads an empty `axis` as all axes, where NumPy reads it as none."""
-    return None if axis in ((), []) else axis
+    return None if axis is None or not as_tuple(axis) else axis
 
 
 def _reduction(name: str, method: Callable[..., NDArray]) -> _Reduction:

@@ -28,7 +28,8 @@ INDICES = {"i": [3, 0, 1], "far": [-2, 1, 9], "lengths": [2, 1, 2], "flags": [1,
 INDICES |= {"pairs": [[0, 2], [3, 1]], "two": [3, 1]}
 ARRAYS = {name: numpy.asarray(data, "float32") for name, data in (FLOATS | INDICES).items()}
 
-_ANYWHERE = """abs arccos arcsin arcsinh arctan arctanh cbrt cos cosh degrees exp expm1 log1p radians
+_ANYWHERE = """
+abs arccos arcsin arcsinh arctan arctanh cbrt cos cosh degrees exp expm1 log1p radians
 rcbrt reciprocal relu sigmoid sin sinh square tan tanh softmax log_softmax softmin flatten norm sum
 mean max min prod nansum nanprod"""
 _POSITIVE = "arccosh log log10 log2 rsqrt sqrt"

@@ -234,3 +234,12 @@ def test_numpy_functions_accept_the_methods():
     assert (float(numpy.sum(x)), float(numpy.mean(x)), int(numpy.argmax(x))) == (11, 2.75, 3)
     assert float(numpy.std(x)) == pytest.approx(numpy.std([1, 2, 3, 5]))
     assert numpy.round(x / 2).tolist() == [[0, 1], [2, 2]]
+
+
+def test_numpy_integers_serve_as_sizes():
+    one, two = numpy.int64(1), numpy.int32(2)
+    x = nd.ones((one, one, two, two))
+    assert nd.sum(x, axis=two).tolist() == [[[2, 2]]]
+    assert nd.Pooling(x, (two, two), "sum", stride=one).item() == 4
+    assert nd.one_hot(nd.array([1]), two).tolist() == [[0, 1]]
+    assert len(nd.split(x, two, axis=two)) == 2
