@@ -138,7 +138,7 @@ def _abandoned(task: Task) -> Report:
         how="native" if native else "decomposed",
         results=tuple(CheckResult(check, 0) for check in task.checks),
         seed=task.options.seed,
-        reason=f"its other cases were left out after {len(task.losses)} crashed or hung",
+        reason=f"its other cases were left out after {len(task.losses)} that ended a worker",
     )
     return _with_losses(report, task)
 
