@@ -7,6 +7,7 @@ from typing import Any
 import attrs as _attrs
 
 from opreg.conformance import _engine
+from opreg.conformance._pytest import suite
 from opreg.conformance._results import BACKEND_CHECKS, CHECKS, Failure, Report
 from opreg.conformance._results import CheckResult as _CheckResult
 from opreg.conformance._results import Options as _Options
@@ -15,7 +16,7 @@ from opreg.core.errors import ArgumentError
 from opreg.core.op import Op
 from opreg.core.registry import get_op
 
-__all__ = ["BACKEND_CHECKS", "CHECKS", "Failure", "Report", "check", "check_backend"]
+__all__ = ["BACKEND_CHECKS", "CHECKS", "Failure", "Report", "check", "check_backend", "suite"]
 
 
 def check(

@@ -124,7 +124,8 @@ class Example:
         own = self.given_dtypes[self.data[0]] if self.data else None
         if own is not None and not is_inexact(own) and own in self.accepted:
             return [own]
-        return usual or [d for d in self.accepted if is_inexact(d)][-2:] or [None]
+        others: list[DType | None] = [*self.accepted[-2:]]
+        return usual or others or [None]
 
     def _try(self, variant: Variant, change: Callable[[list[Any]], list[Any]] = list) -> Any:
         """Return inputs and the definition's outputs for them, or None if it raises."""

@@ -34,7 +34,7 @@ from opreg.core.registry import backend_of
 
 BeforeCase = Callable[[str, str], None]
 
-_MOST_FAILURES = 5  # Of one check: more would say the same, and take long to diagnose.
+_MOST_FAILURES = 3  # Of one check in one dtype: more would say the same, and take long to diagnose.
 
 _RUN: dict[str, Callable[[Trial], None]] = {
     "examples": _forward.check_example,
@@ -102,13 +102,15 @@ class _Tally:
         self.failures: dict[str, dict[str, Failure]] = {c: {} for c in checks if options.wants(c)}
         self.started = time.perf_counter()
 
-    def is_open(self, check: str) -> bool:
-        return check in self.failures and len(self.failures[check]) < _MOST_FAILURES
+    def is_open(self, check: str, dtype: str | None = None) -> bool:
+        if check not in self.failures:
+            return False
+        return sum(f.dtype == dtype for f in self.failures[check].values()) < _MOST_FAILURES
 
     def fail(
         self, check: str, case: str, cause: str, detail: str = "", dtype: str | None = None
     ) -> None:
-        if self.is_open(check):
+        if self.is_open(check, dtype):
             seed = self.options.seed
             failure = Failure(self.name, self.backend, check, case, cause, detail, dtype, seed)
             self.failures[check].setdefault(case, failure)
@@ -159,7 +161,10 @@ class _OpRun:
     def run_case(self, trial: Trial) -> None:
         case, tally = trial.case, self.tally
         checks = checks_for(case, self.context)
-        for check in filter(tally.is_open, checks):
+        dtype = case.label.partition("+")[0]
+        for check in checks:
+            if not tally.is_open(check, dtype):
+                continue
             self.before_case(check, case.id)
             try:
                 _RUN[check](trial)
@@ -181,7 +186,7 @@ class _OpRun:
                 when = diagnose.circumstance(case.variant.name)
                 cause = f"{fault.cause} ({when})" if when else fault.cause
                 detail = "\n".join(filter(None, [trial.signature, fault.detail]))
-                tally.fail(owner, case.id, cause, detail, case.label.partition("+")[0])
+                tally.fail(owner, case.id, cause, detail, dtype)
                 if owner != check:
                     continue
             tally.cases[check] += 1
@@ -237,11 +242,11 @@ def run_backend(
     with _neutral():
         for check in tally.failures:
             for case, run in _backend.CASES[check](context, options.seed):
-                if not (options.selects(case) and tally.is_open(check)):
+                dtype = case.partition("/")[0] if "/" in case else None
+                if not (options.selects(case) and tally.is_open(check, dtype)):
                     continue
                 if before_case is not None:
                     before_case(check, case)
-                dtype = case.partition("/")[0] if "/" in case else None
                 tally.cases[check] += 1
                 try:
                     run()
