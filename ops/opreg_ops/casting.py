@@ -56,8 +56,14 @@ def _bitcast_dtype(x: DType, *, dtype: Any) -> DType:
     shape=same,
     dtype=_bitcast_dtype,
     examples=[
-        example((3, 4), dtype=numpy.dtype(name))
-        for name in ("uint8", "int16", "int32", "uint64", "float32")
+        example(numpy.array([[1, 2, 100], [0, 7, 64]], source), dtype=numpy.dtype(target))
+        for source, target in (
+            ("float32", "int32"),
+            ("float16", "int16"),
+            ("float64", "uint64"),
+            ("int32", "float32"),
+            ("int8", "uint8"),
+        )
     ],
     differentiable=False,
     exact=True,

@@ -10,6 +10,7 @@ from opreg_cpu_numpy.table import (
     COMPLEX,
     FLOATS,
     INTEGERS,
+    WIDE_FLOATS,
     Array,
     Kernel,
     kernel,
@@ -18,7 +19,7 @@ from opreg_cpu_numpy.table import (
 
 for _name in (
     *("add", "subtract", "multiply", "divide", "negative", "abs", "maximum", "minimum", "conj"),
-    *("exp", "log", "log2", "log10", "logaddexp", "sqrt", "square", "hypot"),
+    *("exp", "log", "log2", "log10", "logaddexp", "sqrt", "square", "hypot", "copysign"),
     *(
         "sin",
         "cos",
@@ -36,7 +37,6 @@ for _name in (
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "where"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"),
     *("logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf", "isfinite"),
-    *("copysign", "nextafter"),
 ):
     kernel(_name)(getattr(numpy, _name))
 
@@ -44,6 +44,7 @@ for _name in ("ceil", "trunc", "signbit", "reciprocal"):
     kernel(_name, FLOATS)(getattr(numpy, _name))
 
 kernel("round", FLOATS + COMPLEX)(numpy.rint)
+kernel("nextafter", WIDE_FLOATS)(numpy.nextafter)  # In float16 NumPy keeps the first zero.
 kernel("sign", INTEGERS + FLOATS)(numpy.sign)
 
 
