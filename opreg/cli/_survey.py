@@ -56,7 +56,8 @@ def _variants(example: Example, dtype: DType) -> Iterator[list[DType]]:
         yield [dtype if data else old for old, data in zip(own, is_data, strict=True)]
     elif own:
         yield [dtype] * len(own)
-        yield [dtype, *own[1:]]
+        if len(set(own)) > 1:
+            yield [dtype, *own[1:]]
 
 
 def _traced(function: Any, example: Example, input_dtypes: Sequence[DType]) -> Any:

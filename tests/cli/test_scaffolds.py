@@ -1,0 +1,103 @@
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from opreg.backend import REQUIRED_PRIMITIVES
+from opreg.cli import main
+
+QUICKSTART = Path(__file__).parents[2] / "examples/quickstart.py"
+
+
+def install(sandbox, kind, name):
+    """Do what an editable install does, which needs no network."""
+    assert sandbox.opreg("new", kind, name).returncode == 0
+    project = tomllib.loads((sandbox.folder / name / "pyproject.toml").read_text())["project"]
+    ((entry, module),) = project["entry-points"]["opreg"].items()
+    sandbox.add_entry_point(entry, module)
+    sandbox.paths.append(str(sandbox.folder / name / "src"))
+
+
+@pytest.fixture(scope="module")
+def vendor(shared_sandbox):
+    install(shared_sandbox, "backend", "My-Device")
+    return shared_sandbox
+
+
+def test_a_new_op_passes_its_own_tests(sandbox):
+    name = "my-ops.lambda"
+    install(sandbox, "op", name)
+    process = sandbox.python("-m", "pytest", name, "-v")
+    assert process.returncode == 0, process.stdout
+    assert f"[{name}-cpu_numpy-second_order] PASSED" in process.stdout
+
+
+def test_a_new_backend_is_small_and_opaque(vendor):
+    sources = (vendor.folder / "My-Device").rglob("*.py")
+    assert sum(len(path.read_text().splitlines()) for path in sources) < 200
+    process = vendor.python(
+        "-c",
+        "import numpy, opreg_my_device\n"
+        "(backend,) = opreg_my_device.opreg_backends()\n"
+        "print(backend.device_count(), *sorted(backend.kernels()))\n"
+        "numpy.asarray(backend.from_host(numpy.ones(2), 1))",
+    )
+    assert process.stdout.split() == ["2", *sorted(REQUIRED_PRIMITIVES)]
+    assert "TypeError: a My-Device buffer is on its device" in process.stderr
+
+
+def test_a_new_backend_passes_on_its_own_kernels(vendor):
+    ops = [f"--op={name}" for name in REQUIRED_PRIMITIVES]
+    process = vendor.opreg("conformance", "--backend=My-Device", "--check=values", *ops)
+    assert f"My-Device: {len(ops)} passed ({len(ops)} native)" in process.stdout
+    process = vendor.python("-m", "pytest", "My-Device", "-k", "transfer or writes or primitives")
+    assert process.returncode == 0, process.stdout
+
+
+def test_reports_tell_apart_how_ops_run(vendor):
+    install(vendor, "op", "optional")
+
+    def hows(*flags):
+        ops = ("--op=optional", "--op=negative", "--op=maximum", "--check=values")
+        process = vendor.opreg("conformance", "--backend=My-Device", *ops, "--json=r.json", *flags)
+        assert process.returncode == 0, process.stdout
+        return [r["how"] for r in json.loads((vendor.folder / "r.json").read_text())["results"]]
+
+    assert hows() == ["decomposed", "native", "unsupported"]
+    assert hows("--host-fallback") == ["decomposed", "native", "host fallback"]
+    assert "My-Device: unsupported" in vendor.opreg("ops", "optional").stdout
+
+
+def test_a_new_backend_trains_the_quickstart_network(vendor):
+    process = vendor.python(str(QUICKSTART), "--device", "My-Device")
+    assert process.returncode == 0, process.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "message"),
+    [
+        ("op", "mine", "already exists"),
+        ("backend", "mine", "already exists"),
+        ("op", "add", "is taken"),
+        ("op", "ops", "opreg_ops is taken"),
+        ("backend", "cpu", "is taken"),
+        *[("op", name, "cannot name") for name in ("", "1st", "../up", 'a"b', "a b", "a\n", "a-")],
+    ],
+)
+def test_a_refusal_changes_nothing(kind, name, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("mine").mkdir()
+    assert main(["new", kind, name]) == 1
+    assert message in capsys.readouterr().err
+    assert list(tmp_path.rglob("*")) == [tmp_path / "mine"]
+
+
+def test_a_failed_write_leaves_no_folder(tmp_path, monkeypatch):
+    def disk_full(*arguments, **options):
+        raise OSError("No space left on device")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Path, "write_text", disk_full)
+    assert main(["new", "op", "mine"]) == 1
+    assert not list(tmp_path.iterdir())
