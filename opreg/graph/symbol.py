@@ -223,6 +223,13 @@ class Symbol:
     ) -> Symbol:
         return defer_op(op, args, kwargs)
 
+    def _opreg_defer(
+        self, function: Callable[..., Any], bound: inspect.BoundArguments, name: str | None
+    ) -> Symbol:
+        kind = function.__name__
+        count = count_of(kind, bound.arguments)
+        return defer(function, name or fresh_name(kind), bound.args, bound.kwargs, count)
+
     def __getattr__(self, name: str) -> Callable[..., Symbol]:
         if name not in _METHODS:
             hint = "; use infer_shape() or infer_type()" if name in ("shape", "dtype") else ""

@@ -42,15 +42,27 @@ def spelling(function: Callable[P, Result]) -> Spelling[P, Result]:
     signature, title = inspect.signature(function), function.__name__
     parameters = list(signature.parameters.values())
     arrays = {p.name: p.annotation for p in parameters if p.annotation in (NDArray, NDArray | None)}
-    names = [p.name for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_POSITIONAL)]
-    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
+    places = [(i, p) for i, p in enumerate(parameters) if p.name in arrays]
+    # Where each array parameter's values lie among positional arguments.
+    spans = [(p.name, slice(i, None if p.kind is p.VAR_POSITIONAL else i + 1)) for i, p in places]
+
+    def stranger(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, Any] | None:
+        for key, span in spans:
+            for value in (kwargs[key],) if key in kwargs else args[span]:
+                if value.__class__ is not NDArray and not isinstance(value, arrays[key]):
+                    return key, value
+        return None
 
     @functools.wraps(function)
     def call(*args: Any, out: Out = None, name: str | None = None, **kwargs: Any) -> Any:
-        given = zip(names + [rest] * (len(args) - len(names)), args, strict=False)
-        for key, value in (*given, *kwargs.items()):
-            if key in arrays and not isinstance(value, arrays[key]):
-                raise ArgumentError(f"{title}: {key} must be an opreg array, {_instead(value)}")
+        if found := stranger(args, kwargs):
+            key, value = found
+            if out is None and hasattr(type(value), "_opreg_defer"):  # A Symbol defers the call.
+                return value._opreg_defer(call, bind(title, signature, args, kwargs), name)
+            raise ArgumentError(
+                f"{title}: {key} must be an opreg array, not a {type(value).__name__}; "
+                "convert it with nd.array()"
+            )
         try:
             result = function(*args, **kwargs)
             return result if out is None else _written(result, out)
@@ -62,12 +74,6 @@ def spelling(function: Callable[P, Result]) -> Spelling[P, Result]:
 
     call.__signature__ = signature.replace(parameters=parameters + _COMMON)  # type: ignore[attr-defined]
     return cast(Spelling[P, Result], call)
-
-
-def _instead(value: object) -> str:
-    if hasattr(type(value), "_opreg_apply"):
-        return "not a Symbol; use the function of the same name in opreg.sym"
-    return f"not a {type(value).__name__}; convert it with nd.array()"
 
 
 def bind(

@@ -70,6 +70,12 @@ def test_any_op_takes_symbols():
         sym.exp(both).infer_shape(a=(1,), b=(1,))
 
 
+def test_nd_functions_take_symbols():
+    first, second = nd.split(nd.sigmoid(data=sym.var("x")), 2, axis=0)
+    joined = nd.concat(nd.ones(1), second + first, dim=0, name="joined")
+    assert (joined.name, joined.eval(x=nd.zeros(2))[0].tolist()) == ("joined", [1, 1])
+
+
 def test_outputs_whose_number_depends_on_shapes_are_chosen_by_position():
     rows = opreg.get_op("unstack")(sym.var("x"))
     assert rows[2].eval(x=nd.arange(4))[0].item() == 2
