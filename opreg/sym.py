@@ -100,6 +100,7 @@ def _add_weights(kind: str, name: str, bound: inspect.BoundArguments) -> None:
             given[key] = _symbol(nodes.Variable(f"{name}_{key}", auxiliary=key in _STATES))
 
 
+@functools.cache
 def _symbolic(function: Callable[..., Any]) -> Callable[..., Symbol]:
     kind = function.__name__
     if isinstance(function, Op):
@@ -140,7 +141,6 @@ linalg = _namespace(nd.linalg)
 random = _namespace(nd.random)
 
 
-@functools.cache
 def __getattr__(name: str) -> Callable[..., Symbol]:
     if name not in _FUNCTIONS:
         raise AttributeError(f"module 'opreg.sym' has no attribute {name!r}")
