@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,14 @@ from pathlib import Path
 import attrs
 
 from opreg.conformance import _manifest, _targets, _workers
-from opreg.conformance._results import BACKEND_CHECKS, BACKEND_ITSELF, CHECKS, Options, Report
+from opreg.conformance._results import (
+    BACKEND_CHECKS,
+    BACKEND_ITSELF,
+    CHECKS,
+    Failure,
+    Options,
+    Report,
+)
 from opreg.conformance._verdicts import Cell, Run, Target, judge
 from opreg.core import registry
 from opreg.core.errors import ArgumentError
@@ -26,6 +34,17 @@ class Selection:
     manifest: Path | None = None
     """Used instead of the one in the backend's package."""
     host_fallback: bool = False
+
+
+@attrs.frozen
+class _FlaggedFailure(Failure):
+    """A failure that replays only with more flags."""
+
+    flags: tuple[str, ...] = ()
+
+    @property
+    def replay(self) -> str:
+        return f"{super().replay} {shlex.join(self.flags)}"
 
 
 def run(
@@ -48,6 +67,7 @@ def run(
     ]
     done: dict[tuple[str, str], Cell] = {}
     for task, report in _workers.run_all(tasks, jobs, timeout):
+        report = _with_flags(report, selection)
         cell = done[task.op, task.backend] = judge(report, targets[task.backend].manifest, options)
         progress(cell, len(done), len(tasks))
     cells = [
@@ -101,6 +121,19 @@ def _select_targets(selection: Selection) -> tuple[dict[str, Target], list[str]]
             target = attrs.evolve(target, unavailable="its manifest has an error")
         targets[target.name] = target
     return targets, errors
+
+
+def _with_flags(report: Report, selection: Selection) -> Report:
+    flags = ("--host-fallback",) if selection.host_fallback else ()
+    given = ("--manifest", str(selection.manifest)) if selection.manifest else ()
+    if not (flags or given):
+        return report
+
+    def flagged(failure: Failure) -> Failure:
+        return _FlaggedFailure(**attrs.asdict(failure), flags=flags + given)
+
+    results = [attrs.evolve(r, failures=tuple(map(flagged, r.failures))) for r in report.results]
+    return attrs.evolve(report, results=tuple(results))
 
 
 def _not_run(op: str, target: Target) -> Cell:

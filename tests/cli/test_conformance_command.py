@@ -115,6 +115,7 @@ def test_the_backends_own_manifest_applies_and_shows_in_every_report(box):
     outcome = Outcome(box, *selection, "--op=floor", "--manifest=stale.toml")
     statuses = {result["op"]: result["status"] for result in outcome.json["results"]}
     assert statuses == {"bitwise_xor": "failed", "sin": "failed", "floor": "unexpected pass"}
+    assert "--seed 0 --manifest stale.toml\n" in outcome.text
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_reports_tell_apart_how_ops_run(vendor):
     install(vendor, "op", "optional")
 
     def hows(*flags):
-        ops = ("--op=optional", "--op=negative", "--op=maximum", "--check=values")
+        ops = ("--op=optional", "--op=negative", "--op=maximum", "--case=0/float32/example")
         process = vendor.opreg("conformance", "--backend=My-Device", *ops, "--json=r.json", *flags)
         assert process.returncode == 0, process.stdout
         return [r["how"] for r in json.loads((vendor.folder / "r.json").read_text())["results"]]
