@@ -48,10 +48,10 @@ def test_values_and_gradients(second, function, shape, dtype):
     arrays = [rng.normal(size=size).astype("float32") * 2 for size in (shape, shape[1:])]
     graph = value_and_gradients(fused(function), arrays, dtype, second)
     eager = value_and_gradients(function, arrays, dtype, second)
-    on_cpu = value_and_gradients(function, arrays, dtype, opreg.cpu())
+    exact = value_and_gradients(function, [x.astype(dtype) for x in arrays], "float64", opreg.cpu())
     assert graph[0].tobytes() == eager[0].tobytes()
     tolerance = 8 * np.finfo(dtype).eps
-    for found, *others in zip(graph, eager, on_cpu, strict=True):
+    for found, *others in zip(graph, eager, exact, strict=True):
         for other in others:
             assert_allclose(found, other, rtol=0, atol=tolerance * abs(other).max())
 
