@@ -139,7 +139,8 @@ INLINE u16 to_bf16(f32 x) {
 INLINE f32 from_f16(u16 h) {
     u32 size = h & 0x7fffu, sign = (u32)(h & 0x8000u) << 16;
     u32 normal = (size << 13) + (size >= 0x7c00u ? 0x70000000u : 0x38000000u);
-    return as_f32(sign | (size < 0x400u ? bits_f32((f32)(i32)size * 5.9604644775390625e-8f) : normal));
+    u32 subnormal = bits_f32((f32)(i32)size * (1.0f / 16777216));
+    return as_f32(sign | (size < 0x400u ? subnormal : normal));
 }""",
     "to_f16": """
 INLINE u16 to_f16(f32 x) {
@@ -156,7 +157,8 @@ INLINE u16 to_f16(f32 x) {
 INLINE f32 odd_f32(f64 x) {
     f32 near = (f32)x;
     u32 b = bits_f32(near);
-    return (f64)near == x || x != x ? near : as_f32((b - (m_fabs_f64((f64)near) > m_fabs_f64(x))) | 1);
+    u32 truncated = b - (m_fabs_f64((f64)near) > m_fabs_f64(x));
+    return (f64)near == x || x != x ? near : as_f32(truncated | 1);
 }""",
 }
 

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from opreg.codegen import Fuser, Group, Linker, Run, Task
 from opreg.core import host
 from opreg.core.backend import Buffer, Kernel
-from opreg.core.context import Context
+from opreg.core.context import Context, Spec
 from opreg.core.errors import TraceError
-from opreg.core.layout import Layout
 from opreg.core.resolve import Step
 from opreg.core.state import current, quiet
 from opreg.graph import passes, script
 from opreg.graph.ir import Kind, Node
 from opreg.graph.jobs import Job, jobs_of
+from opreg.graph.reuse import can_reuse
 from opreg.graph.schedule import Schedule
 
 
@@ -48,63 +48,42 @@ class Plan:
         }
         self._last_read = {node: i for i, job in enumerate(self._jobs) for node in job.reads}
         self._last_read.update(dict.fromkeys(self._outputs, len(self._jobs)))
-        self._run = self._build({}, profiled=False)
-        self._reusing: Kernel | None = None
+        self._run = self._reusing = self._build({}, profiled=False)
+        self._profiled: Kernel | None = None
 
     def __call__(self, buffers: Sequence[Buffer], reuse: bool = False) -> Sequence[Buffer]:
-        profile = current().profile
-        if profile is not None:
-            return self._build({}, profiled=True)(*buffers)  # type: ignore[no-any-return]
-        results: Sequence[Buffer] = quiet().run(self._reusing if reuse else self._run, *buffers)  # type: ignore[arg-type]
+        results: Sequence[Buffer]
+        if current().profile is None:
+            results = quiet().run(self._reusing if reuse else self._run, *buffers)
+        else:
+            self._profiled = self._profiled or self._build({}, profiled=True)
+            results = self._profiled(*buffers)
         return results
 
-    def allow_reuse(self, pairs: Mapping[int, int]) -> bool:
-        """Prepare to write some outputs over leaves, by position; say whether that is possible.
-
-        It is only if one last linked run makes all of them, since then nothing can fail between
-        the first write and the last.
-        """
-        reuse = {self._outputs[output]: self._leaves[leaf] for output, leaf in pairs.items()}
-        runs = self._runs(profiled=False)
-        if not runs or len(reuse) < len(pairs) or not self._linker(self._jobs[-1]):
+    def allow_reuse(self, positions: Mapping[int, int]) -> bool:
+        """Prepare to write some outputs over leaves, by position; say whether that is possible."""
+        pairs = [(self._outputs[new], self._leaves[old]) for new, old in positions.items()]
+        if not (self._jobs and self._linker(self._jobs[-1])):
             return False
-        # An earlier kernel may have returned a view of a leaf, and a caller may keep one.
-        overwritten = set(reuse.values())
-        earlier = {node for job in self._jobs[: runs[-1][0]] for node in job.reads}
-        made = {node: i for i in runs[-1] for node in self._jobs[i].writes}
-        shared = len(set(self._outputs)) < len(self._outputs)
-        if shared or not overwritten.isdisjoint((*earlier, *self._outputs)):
+        last_run = self._runs(profiled=False)[-1]
+        if not can_reuse(pairs, self._jobs, last_run, self._outputs, self._last_read):
             return False
-        if not all(n in made and self._can_overwrite(made[n], n, old) for n, old in reuse.items()):
-            return False
-        self._reusing = self._build(reuse, profiled=False)
+        self._reusing = self._build(dict(pairs), profiled=False)
         return True
-
-    def _can_overwrite(self, position: int, new: Node, old: Node) -> bool:
-        job = self._jobs[position]
-        if self._last_read.get(old, -1) > position or new.kind is not Kind.MAP:
-            return False
-        assert isinstance(job.work, Group)
-        own = Layout.whole(old.spec.shape).broadcast(old.spec.shape).strides
-        pairs = zip(job.reads, job.work.inputs, strict=True)
-        return all(access[1:] == (own, 0) for node, access in pairs if node is old)
 
     def _linker(self, job: Job) -> Linker | None:
         fuser = None if isinstance(job.work, Step) else self._fuser_of(job.context)
         return fuser if isinstance(fuser, Linker) else None
 
-    def _runs(self, profiled: bool) -> list[list[int]]:
+    def _runs(self, profiled: bool) -> list[range]:
         """Cut the jobs into what one call does: all that a linker can take in a row, or one."""
-        runs: list[list[int]] = []
-        for linker, group in itertools.groupby(
-            range(len(self._jobs)), lambda i: self._linker(self._jobs[i])
-        ):
-            runs += [list(group)] if linker and not profiled else [[i] for i in group]
-        return runs
+        linkers = [None if profiled else self._linker(job) for job in self._jobs]
+        starts = [i for i, x in enumerate(linkers) if not (i and x and x is linkers[i - 1])]
+        return list(itertools.starmap(range, itertools.pairwise([*starts, len(linkers)])))
 
     def _build(self, reuse: Mapping[Node, Node], profiled: bool) -> Kernel:
         lines = []
-        begun: set[Node | None] = set()
+        begun: set[Node] = set()
         for run in self._runs(profiled):
             job = self._jobs[run[0]]
             linker = self._linker(job)
@@ -122,26 +101,30 @@ class Plan:
         return script.function_of(self._leaves, self._constants, lines, self._outputs)
 
     def _linked(
-        self, linker: Linker, run: list[int], reuse: Mapping[Node, Node], begun: set[Any]
+        self, linker: Linker, run: range, reuse: Mapping[Node, Node], begun: set[Node]
     ) -> script.Line:
-        jobs = [self._jobs[i] for i in run]
-        written: dict[Any, None] = {node: None for job in jobs for node in job.writes}
+        jobs = self._jobs[run.start : run.stop]
+        written = {node: None for job in jobs for node in job.writes if node}
         read = {node: None for job in jobs for node in job.reads if node not in written}
         # The parts of a concat may be written by several runs, each into the first one's buffer.
         reuse = {n: reuse.get(n, n) for n in written if n in reuse or n in begun}
         begun.update(written)
         inputs = list(read | dict.fromkeys(reuse.values()))
-        outputs = [node for node in written if self._last_read[node] > run[-1] or node in reuse]
-        scratch = list(written.keys() - set(outputs))
-        scratch.sort(key=lambda node: node.order)
+        outputs = {n: None for n in written if self._last_read[n] >= run.stop or n in reuse}
+        scratch = [node for node in written if node not in outputs]
         numbers = {node: i for i, node in enumerate((*inputs, *outputs, *scratch))}
-        tasks = [
-            Task(job.work, *(tuple(numbers[n] for n in nodes) for nodes in (job.reads, job.writes)))  # type: ignore[arg-type, index]
-            for job in jobs
-        ]
-        specs = (tuple(node.spec for node in nodes) for nodes in (inputs, outputs, scratch))
-        places = {outputs.index(new): inputs.index(old) for new, old in reuse.items()}
-        return script.Line(linker.link(Run(tuple(tasks), *specs, places)), inputs, outputs, True)  # type: ignore[call-arg, arg-type]
+
+        def task(job: Job) -> Task:
+            assert not isinstance(job.work, Step)
+            writes = tuple(numbers[node] for node in job.writes if node)
+            return Task(job.work, tuple(numbers[node] for node in job.reads), writes)
+
+        def specs(nodes: Iterable[Node]) -> tuple[Spec, ...]:
+            return tuple(node.spec for node in nodes)
+
+        places = {numbers[new] - len(inputs): inputs.index(old) for new, old in reuse.items()}
+        whole = Run(tuple(map(task, jobs)), specs(inputs), specs(outputs), specs(scratch), places)
+        return script.Line(linker.link(whole), inputs, list(outputs), several=True)
 
     @property
     def sources(self) -> list[str]:

@@ -119,7 +119,7 @@ def test_a_missing_rule_is_an_error_at_backward_only(wrap):
     x.attach_grad()
     with autograd.record():
         y = op(x)
-    with pytest.raises(errors.AutogradError, match="t.op: it has no gradient rule"):
+    with pytest.raises(errors.AutogradError, match="op: it has no gradient rule"):
         y.backward()
 
 
@@ -148,7 +148,7 @@ def test_publishing():
     try:
         assert opreg.get_op("t.op") is op
         assert "t.op" in opreg.list_ops()
-        with pytest.raises(errors.UnknownOpError, match="did you mean 't.op'"):
+        with pytest.raises(errors.UnknownOpError, match=r"did you mean 't\.op'"):
             opreg.get_op("t.opp")
     finally:
         registry.unregister(op)

@@ -112,7 +112,8 @@ import os, numpy, opreg
 from opreg import np
 graph = opreg.CachedOp(lambda x: np.tanh(x @ x * 1e-3 + np.log(x + 1)).sum())
 def check(graph):
-    assert abs(graph(np.ones((600, 600))).item() / (360000 * numpy.tanh(0.6 + numpy.log(2))) - 1) < 1e-5
+    mean = graph(np.ones((600, 600))).item() / 360000
+    assert abs(mean - numpy.tanh(0.6 + numpy.log(2))) < 1e-6
 check(graph)
 if os.fork() == 0:
     check(graph)

@@ -50,7 +50,9 @@ class CpuBackend(Backend):
 
     def select(self, call: Call) -> Kernel | None:
         kernel = FACTORIES[call.name](call)
-        is_large = any(spec and spec.size >= _LARGE for spec in (*call.inputs, *(call.outputs or ())))
+        is_large = any(
+            spec and spec.size >= _LARGE for spec in (*call.inputs, *(call.outputs or ()))
+        )
         if kernel is not None and is_large and call.name in _FASTER_IN_C:
             return _compiled_on_first_call(call, kernel)
         return kernel

@@ -96,7 +96,11 @@ class CLinker(Linker):
         starts, scratch_bytes = arena.place(sizes, uses)
         is_long = sum(cost for *_, cost in calls) > _LONG_RUN
         program = [len(run.inputs), len(run.outputs), len(calls), max(map(len, uses))]
-        program += [scratch_bytes, is_long, *(run.reuse.get(i, -1) for i in range(len(run.outputs)))]
+        program += [
+            scratch_bytes,
+            is_long,
+            *(run.reuse.get(i, -1) for i in range(len(run.outputs))),
+        ]
         for function, places, arguments, _ in calls:
             program += [function, len(places), len(arguments)]
             for n, offset in places:

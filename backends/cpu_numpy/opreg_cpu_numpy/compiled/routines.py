@@ -57,7 +57,9 @@ def invocation_of(routine: Routine, blas: Blas | None) -> Invocation:
         x, pooled = (shapes[-1], shapes[0]) if call.name.endswith("grad") else shapes
         kernel, counts_padding = call.attributes["kernel"], call.attributes.get("count_include_pad")
         arguments = [*_axes(call, x, pooled, kernel), x[0] * x[1], bool(counts_padding)]
-        return Invocation(_library(element, "i64", "pooling.c"), call.name, arguments, 10 * math.prod(x))
+        return Invocation(
+            _library(element, "i64", "pooling.c"), call.name, arguments, 10 * math.prod(x)
+        )
     if call.name in _CONVOLUTIONS:
         arguments, cost, room = _convolution(call, shapes, has_bias=len(routine.layouts) == 3)
         library = _library(element, "i64", "tiles.c", "convolution.c")

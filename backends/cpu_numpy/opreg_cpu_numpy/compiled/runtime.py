@@ -53,7 +53,7 @@ class Runtime:
         self._pool = self.blas and self.blas.pool
         source = Path(__file__).with_name("runtime.c").read_text(encoding="utf-8")
         self.library = toolchain.load(c_library([source]))
-        host = [
+        host: list[Any] = [
             *(address_of(ctypes.pythonapi, name) for name in _PYTHON_FUNCTIONS),
             *(id(numpy.empty), id(_contiguous), *_array_fields()),
             *(*(self._pool or (0, 0)), _thread_count()),
@@ -69,8 +69,7 @@ class Runtime:
         return {
             "kernels": f"compiled with {self.toolchain.command[0]}",
             "vector math": "glibc's libmvec" if has_vector_math else "exp and tanh only",
-            "matrix products": "NumPy's BLAS, "
-            + ("directly" if self.blas else "through NumPy"),
+            "matrix products": "NumPy's BLAS, " + ("directly" if self.blas else "through NumPy"),
             "threads": "shared with BLAS" if self._pool else "started for each long loop",
             "kernel cache": str(cache.folder() or "none: no private, writable folder"),
         }
