@@ -38,13 +38,14 @@ class Link(NamedTuple):
 class Ties:
     """The things that few arrays have, kept apart so that making an array stays cheap."""
 
-    __slots__ = ("compute", "link", "variable", "views")
+    __slots__ = ("compute", "lent", "link", "variable", "views")
 
     def __init__(self) -> None:
         self.variable: Variable | None = None
         self.link: Link | None = None
         self.views: set[weakref.ref[NDArray]] | None = None
         self.compute: Callable[[NDArray], NDArray] | None = None
+        self.lent: tuple[Buffer, ...] = ()
 
 
 class NDArray(Methods):
@@ -259,6 +260,10 @@ class NDArray(Methods):
     def __dlpack_device__(self) -> tuple[int, int]:
         return interop.dlpack_device(self)
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return cuda_interface.describe(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return interop.reduce(self)
 
@@ -362,6 +367,7 @@ class _Deferred(NDArray):
 
 # These need the class above, and its methods need them.
 from opreg.core import dispatch  # noqa: E402, I001
+from opreg.core import cuda_interface  # noqa: E402
 from opreg.core import autograd, host, indexing, interop, operators, tape, trace, views  # noqa: E402
 
 operators.install()
