@@ -45,11 +45,11 @@ INLINE f64 times_exp(f64 factor, f64 x) {
 }
 
 INLINE f64 times_cosh(f64 factor, f64 x) {
-    return fabs(x) > 709 ? times_exp(factor, fabs(x)) / 2 : factor * cosh(x);
+    return fabs(x) > 709 ? times_exp(factor / 2, fabs(x)) : factor * cosh(x);
 }
 
 INLINE f64 times_sinh(f64 factor, f64 x) {
-    return fabs(x) > 709 ? times_exp(x < 0 ? -factor : factor, fabs(x)) / 2 : factor * sinh(x);
+    return fabs(x) > 709 ? times_cosh(x < 0 ? -factor : factor, x) : factor * sinh(x);
 }
 
 INLINE Wide wide_exp(Wide z) {
@@ -122,9 +122,9 @@ INLINE Complex complex_log1p(Complex z) {
 
 // The direction of a number with an infinite part; or a finite one, without its NaN parts.
 INLINE Wide direction(Wide z) {
-    if (is_inf(z.re) || is_inf(z.im))
-        return wide(copysign(is_inf(z.re) ? 1.0 : 0.0, z.re), copysign(is_inf(z.im) ? 1.0 : 0.0, z.im));
-    return wide(z.re != z.re ? copysign(0.0, z.re) : z.re, z.im != z.im ? copysign(0.0, z.im) : z.im);
+    f64 re = z.re == z.re ? z.re : 0, im = z.im == z.im ? z.im : 0;
+    if (is_inf(re) || is_inf(im)) re = is_inf(re), im = is_inf(im);
+    return wide(copysign(re, z.re), copysign(im, z.im));
 }
 
 // As C multiplies: an infinite factor makes an infinite product, not a pair of NaNs.
@@ -139,7 +139,8 @@ INLINE Wide careful_multiply(Wide a, Wide b) {
 INLINE Complex complex_pow(Complex a, Complex b) {
     const Complex one = pair<Real>(1, 0);
     if (b.re == 0 && b.im == 0) return one;
-    if (a.re == 0 && a.im == 0) return narrow(b.re > 0 ? wide(0, 0) : wide(NOT_A_NUMBER, NOT_A_NUMBER));
+    if (a.re == 0 && a.im == 0)
+        return narrow(b.re > 0 ? wide(0, 0) : wide(NOT_A_NUMBER, NOT_A_NUMBER));
     if (b.im != 0 || !(fabs((f64)b.re) < 100) || (Real)(int)b.re != b.re)
         return narrow(wide_exp(careful_multiply(widen(b), wide_log(widen(a)))));
     // Small whole powers are products, so that they are exact where they can be.

@@ -18,12 +18,15 @@ from opreg_cuda_cupy._table import Kernel, Shape, inputs_of, output_of, speciali
 # Images are (batch, channels, n0, n1, n2), and columns (channels, k0, k1, k2, batch, c0, c1, c2).
 # Along each axis, s is the stride, p the padding and d the dilation.
 _GEOMETRY = ", ".join(f"i64 {letter}{axis}" for letter in "nkcspd" for axis in range(3))
-_HEAD = f"""
-INLINE i64 take(Index &rest, i64 n) {{ Index last = rest % (Index)n; rest /= (Index)n; return last; }}
-KERNEL {{name}}(const T *from, T *to, i64 size, i64 batch, i64 channels, {_GEOMETRY})"""
-_UNFOLD = (
-    _HEAD.replace("{name}", "unfold")
-    + """ {
+_PARAMETERS = f"const T *from, T *to, i64 size, i64 batch, i64 channels, {_GEOMETRY}"
+_TAKE = """
+INLINE i64 take(Index &rest, i64 n) {
+    const Index last = rest % (Index)n;
+    rest /= (Index)n;
+    return last;
+}"""
+_UNFOLD = """
+KERNEL unfold(PARAMETERS) {
     EACH(i, size) {
         Index rest = (Index)i;
         i64 x2 = take(rest, c2) * s2 - p2, x1 = take(rest, c1) * s1 - p1;
@@ -32,21 +35,19 @@ _UNFOLD = (
         x1 += take(rest, k1) * d1;
         x0 += take(rest, k0) * d0;
         const bool inside = x0 >= 0 && x0 < n0 && x1 >= 0 && x1 < n1 && x2 >= 0 && x2 < n2;
-        to[i] = inside ? from[(((sample * channels + (i64)rest) * n0 + x0) * n1 + x1) * n2 + x2] : 0;
+        const i64 plane = sample * channels + (i64)rest;
+        to[i] = inside ? from[((plane * n0 + x0) * n1 + x1) * n2 + x2] : 0;
     }
 }
 """
-)
 # Each element of the image collects from the windows that cover it, so that no adding is atomic.
-_FOLD = (
-    """
+_FOLD = """
 INLINE i64 window_at(i64 start, i64 stride, i64 count) {
     if (start < 0 || start >= stride * count) return -1;
     const Index window = (Index)start / (Index)stride;
     return window * stride == start ? (i64)window : -1;
-}"""
-    + _HEAD.replace("{name}", "fold")
-    + """ {
+}
+KERNEL fold(PARAMETERS) {
     EACH(i, size) {
         Index rest = (Index)i;
         const i64 x2 = take(rest, n2) + p2, x1 = take(rest, n1) + p1, x0 = take(rest, n0) + p0;
@@ -58,8 +59,8 @@ INLINE i64 window_at(i64 start, i64 stride, i64 count) {
                 const i64 w1 = window_at(x1 - j1 * d1, s1, c1);
                 for (i64 j2 = 0; w1 >= 0 && j2 < k2; j2++) {
                     const i64 w2 = window_at(x2 - j2 * d2, s2, c2);
-                    const i64 row = ((channel * k0 + j0) * k1 + j1) * k2 + j2;
-                    if (w2 >= 0) total += from[(((row * batch + sample) * c0 + w0) * c1 + w1) * c2 + w2];
+                    const i64 plane = (((channel * k0 + j0) * k1 + j1) * k2 + j2) * batch + sample;
+                    if (w2 >= 0) total += from[((plane * c0 + w0) * c1 + w1) * c2 + w2];
                 }
             }
         }
@@ -67,7 +68,6 @@ INLINE i64 window_at(i64 start, i64 stride, i64 count) {
     }
 }
 """
-)
 
 
 @attrs.frozen
@@ -97,6 +97,7 @@ class _Convolution:
     def _launch(self, name: str, text: str, source: Array, shape: Shape) -> Array:
         out = cupy.empty(shape, source.dtype)
         index = "u32" if max(out.size, *self.geometry) < 1 << 30 else "u64"
+        text = _TAKE + text.replace("PARAMETERS", _PARAMETERS)
         program = template(name, text, T=value_type(source.dtype), Index=index)
         program.launch(out.size, source, out, out.size, *self.image[:2], *self.geometry)
         return out

@@ -37,7 +37,9 @@ KERNEL scatter(T *out, const i64 *rows, const i64 *order, const T *values, i64 c
 }
 """
 _SCATTER_ADD = """
-KERNEL scatter_add(T *out, const i64 *rows, const i64 *order, const T *values, i64 count, i64 width) {
+KERNEL scatter_add(
+    T *out, const i64 *rows, const i64 *order, const T *values, i64 count, i64 width
+) {
     EACH(i, count * width) {
         const i64 first = i / width, column = i % width, row = rows[order[first]];
         if (first && rows[order[first - 1]] == row) continue;

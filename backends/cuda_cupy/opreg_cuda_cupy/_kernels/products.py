@@ -24,7 +24,7 @@ KERNEL integer_matmul(const T *a, const T *b, T *out, i64 size, i64 m, i64 k, i6
 
 
 def gemm(a: Array, b: Array) -> Array:
-    """Multiply (batch, m, k) by (batch, k, n), in full precision. Either may be a transposed view."""
+    """Multiply (batch, m, k) by (batch, k, n), in full precision. Either may be transposed."""
     (batch, m, _), n = a.shape, b.shape[2]
     # Given matrices, CuPy reads transposes in place, but leaves cuBLAS for a 1 x 1 result.
     if batch == 1 and m * n > 1:

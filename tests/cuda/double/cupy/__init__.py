@@ -12,9 +12,29 @@ from cupy._arrays import power as _power
 
 __version__ = "14.2.0+simulated"
 __all__ = [
-    *("abs", "argsort", "array", "ascontiguousarray", "concatenate", "cuda", "empty", "exp"),
-    *("eye", "fft", "flatnonzero", "from_dlpack", "full", "isfinite", "linalg", "logaddexp"),
-    *("matmul", "ndarray", "power", "take_along_axis", "triu", "where", "zeros"),
+    "abs",
+    "argsort",
+    "array",
+    "ascontiguousarray",
+    "concatenate",
+    "cuda",
+    "empty",
+    "exp",
+    "eye",
+    "fft",
+    "flatnonzero",
+    "from_dlpack",
+    "full",
+    "isfinite",
+    "linalg",
+    "logaddexp",
+    "matmul",
+    "ndarray",
+    "power",
+    "take_along_axis",
+    "triu",
+    "where",
+    "zeros",
 ]
 
 abs = strict(numpy.abs)

@@ -1,0 +1,124 @@
+"""Whatever the backend asks of CuPy, and whatever the double offers, is in the real CuPy."""
+
+import ast
+import functools
+import importlib
+import inspect
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import opreg_cuda_cupy
+from cuda import simulate
+from opreg_cuda_cupy._backend import CudaBackend
+
+cupy = pytest.importorskip("cupy", reason="checking CuPy's names needs CuPy")
+
+# The backend passes on the double, so it can use no method or keyword beyond these.
+LIST_THE_DOUBLE = """
+import inspect, json, cupy
+from cupy import _host_kernels, _machine
+
+def members(name, item):
+    if inspect.isfunction(item):
+        parameters = inspect.signature(item).parameters.values()
+        named = [p.name for p in parameters if p.default is not p.empty]
+        yield name, list(getattr(item, "keywords", named))
+        return
+    yield name, []
+    if inspect.ismodule(item) or inspect.isclass(item) or type(item).__name__ == "SimpleNamespace":
+        for inner in getattr(item, "__all__", vars(item)):
+            if not inner.startswith("_"):
+                yield from members(f"{name}.{inner}", getattr(item, inner))
+
+roots = {
+    "cupy": cupy,
+    "cupy.cuda.MemoryPointer": _machine.MemoryPointer,
+    "cupy.cuda.Function": _host_kernels.Function,
+}
+print(json.dumps([pair for root in roots.items() for pair in members(*root)]))
+"""
+
+
+def real(path):
+    module, *names = path.split(".")
+    if path == "cupy.cuda.Stream.ptr":  # Only an instance has it.
+        return cupy.cuda.Stream.null.ptr
+    return functools.reduce(getattr, names, importlib.import_module(module))
+
+
+def keywords_of(function):
+    try:
+        return set(inspect.signature(function).parameters)
+    except ValueError:  # Cython puts the signature in the docstring.
+        return set(re.findall(r"\w+", function.__doc__.partition(")")[0]))
+
+
+def check(path, keywords):
+    found = real(path)
+    assert not keywords or set(keywords) <= keywords_of(found), path
+
+
+def uses():
+    """Yield each dotted name in the backend's source that starts at CuPy, with its keywords."""
+    aliases = {name: f"cupy.cuda.{name}" for name in ("runtime", "nvrtc")}
+    aliases |= {"cuda": "cupy.cuda", "cupy": "cupy", "cupyx": "cupyx"}
+    for file in Path(opreg_cuda_cupy.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            is_call = isinstance(node, ast.Call)
+            if is_call or isinstance(node, ast.Attribute):
+                text = ast.unparse(node.func if is_call else node)
+                root, _, rest = text.partition(".")
+                if root in aliases and re.fullmatch(r"[\w.]+", rest):
+                    yield (
+                        f"{aliases[root]}.{rest}",
+                        [k.arg for k in node.keywords] if is_call else [],
+                    )
+
+
+def test_names_and_keywords_in_the_source():
+    found = list(uses())
+    assert ("cupy.linalg.svd", ["full_matrices"]) in found
+    for path, keywords in found:
+        check(path, keywords)
+
+
+def test_names_and_keywords_in_the_double(tmp_path):
+    listing = simulate.simulated(["-c", LIST_THE_DOUBLE], tmp_path, capture_output=True, check=True)
+    found = json.loads(listing.stdout)
+    assert ["cupy.ndarray.argmax", ["axis", "keepdims"]] in found
+    for path, keywords in found:
+        check(path, keywords)
+
+
+def test_the_check_can_fail():
+    with pytest.raises(AttributeError):
+        check("cupy.linalg.svdvals_of", [])
+    for path in ("cupy.argsort", "cupy.ndarray.max"):
+        with pytest.raises(AssertionError):
+            check(path, ["initial"])
+
+
+def test_privacy_on_real_cupy_arrays():
+    """Arrays over an address that is never read need no GPU."""
+
+    def fresh():
+        memory = cupy.cuda.UnownedMemory(4096, 64, None, 0)
+        return cupy.ndarray((64,), "uint8", cupy.cuda.MemoryPointer(memory, 0))
+
+    is_private = CudaBackend().is_private
+    x, uploaded = fresh(), fresh().view("float32").reshape((4, 4))
+    assert is_private(x) and is_private(uploaded)
+    for array in (x, uploaded):
+        for share in (
+            lambda x: x.reshape((x.size,)),
+            lambda x: x[1:],
+            lambda x: cupy.ndarray(x.shape, x.dtype, x.data),
+            lambda x: cupy.ndarray((1,), x.dtype, x.data + 4),
+        ):
+            other = share(array)
+            assert not is_private(array) and not is_private(other)
+            del other
+        assert is_private(array)
