@@ -115,12 +115,9 @@ class Device:
         """Start a kernel on at least `items` work items. An int is a `long`, and None is NULL."""
         if not items:
             return
-        values = [
-            x.memory if isinstance(x, Buffer) else None if x is None else numpy.int64(x)
-            for x in arguments
-        ]
+        values = [x.memory if isinstance(x, Buffer) else x for x in arguments]
         with self._errors():
-            kernel = self._kernel(text, name)
+            kernel = self._kernel(text, name, values)
             # A kernel object holds its arguments until it is enqueued.
             with self._launching:
                 kernel.set_args(*values)
@@ -148,11 +145,16 @@ class Device:
         self._bytes_ahead += size + 4096  # Small buffers and their commands cost something too.
         return max(size, 1)  # OpenCL has no empty buffers.
 
-    def _kernel(self, text: str, name: str) -> cl.Kernel:
+    def _kernel(self, text: str, name: str, values: list[Any]) -> cl.Kernel:
         with self._building:
             program, kernels = self._program(text)
             if name not in kernels:
-                kernels[name] = cl.Kernel(program, name)
+                kernel = cl.Kernel(program, name)
+                # Left to guess each argument's type, pyopencl takes 50 times as long to set them.
+                kernel.set_scalar_arg_dtypes(
+                    [numpy.int64 if isinstance(x, int) else None for x in values]
+                )
+                kernels[name] = kernel
             return kernels[name]
 
     def _build(self, text: str) -> tuple[cl.Program, dict[str, cl.Kernel]]:
