@@ -208,7 +208,10 @@ def _kernel(dialect: Dialect, form: _Form) -> tuple[str, str]:
     lines = []
     if "strided" in patterns:
         lines.append("i64 i0 = i;")
-        lines += [f"const i64 i{a} = i0 % n{a}; i0 /= n{a};" for a in range(rank - 1, 0, -1)]
+        for a in range(rank - 1, 0, -1):
+            # Division is slow, and the loops that pad a generic kernel need none.
+            lines.append(f"const i64 q{a} = i0 < n{a} ? 0 : i0 / n{a}, i{a} = i0 - q{a} * n{a};")
+            lines.append(f"i0 = q{a};")
     lines += expressions.statements(body, elements)
     for n, store in enumerate(stores, first_output):
         op, _, operands = body[store.statement]

@@ -16,7 +16,7 @@ from opreg_opencl._buffer import Buffer
 if TYPE_CHECKING:
     from opreg_opencl._device import Device
 
-# Below this, a kernel that suits the shapes would not win back the time that it takes to build.
+# Single ops and smaller groups get generic kernels, which seldom need a new program to be built.
 _MANY_ELEMENTS = 1 << 16
 
 NAMES = (
@@ -34,24 +34,22 @@ NAMES = (
 class _GroupKernel:
     """Renders and builds at its first call, since some signatures are only ever traced."""
 
-    def __init__(self, group: codegen.Group, device: Device) -> None:
-        self._group, self._device = group, device
+    def __init__(self, group: codegen.Group, device: Device, generic: bool) -> None:
+        self._group, self._device, self._generic = group, device, generic
 
     @cached_property
-    def _prepared(self) -> tuple[codegen.Source, Buffer]:
-        source = _render(self._group)
-        return source, self._device.upload(numpy.array(source.arguments, numpy.int64))
+    def source(self) -> codegen.Source:
+        return codegen.render(self._group, codegen.OPENCL, generic=self._generic)
+
+    @cached_property
+    def _arguments(self) -> Buffer:
+        return self._device.upload(numpy.array(self.source.arguments, numpy.int64))
 
     def __call__(self, *inputs: Buffer) -> list[Buffer]:
-        group, device = self._group, self._device
+        group, device, source = self._group, self._device, self.source
         outputs = [device.empty(group.shape, access.dtype) for access in group.outputs]
-        source, arguments = self._prepared
-        device.launch(source.text, source.name, source.size, *inputs, *outputs, arguments)
+        device.launch(source.text, source.name, source.size, *inputs, *outputs, self._arguments)
         return outputs
-
-
-def _render(group: codegen.Group) -> codegen.Source:
-    return codegen.render(group, codegen.OPENCL, generic=math.prod(group.shape) < _MANY_ELEMENTS)
 
 
 def bind(call: Call, device: Device) -> Callable[..., Buffer] | None:
@@ -60,7 +58,7 @@ def bind(call: Call, device: Device) -> Callable[..., Buffer] | None:
     group = describe(call)
     if group is None:
         return None
-    kernel = _GroupKernel(group, device)
+    kernel = _GroupKernel(group, device, generic=True)
     return lambda *inputs: kernel(*inputs)[0]
 
 
@@ -68,8 +66,8 @@ class Fuser(codegen.Fuser):
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def compile(self, group: codegen.Group) -> Callable[..., list[Buffer]]:
-        return _GroupKernel(group, self._device)
+    def compile(self, group: codegen.Group) -> _GroupKernel:
+        return _GroupKernel(group, self._device, generic=math.prod(group.shape) < _MANY_ELEMENTS)
 
     def source(self, group: codegen.Group) -> str:
-        return _render(group).text
+        return self.compile(group).source.text
