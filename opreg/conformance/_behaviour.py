@@ -24,6 +24,7 @@ from opreg.core.context import Context
 from opreg.core.dtypes import is_inexact
 from opreg.core.errors import DeviceError
 from opreg.core.registry import backend_of
+from opreg.graph.cached_op import CachedOp
 
 _THREADS = 3
 _PAUSES = 60
@@ -115,7 +116,9 @@ def check_purity(trial: Trial) -> None:
     _require_unchanged("input", trial.forward.inputs, trial.arrays, trial)
     variant = trial.variant
     main = trial.case.dtypes == trial.example.case(variant, trial.example.main[0]).dtypes
-    if variant.name in ("example", "odd") or (main and variant.group in ("size", "values")):
+    if variant.name in ("example", "odd") or (
+        main and variant.name in ("large", "grid", "edges", "nan")
+    ):
         _check_repeats(trial)
     if variant.name == "example" and trial.has_gradient:
         _check_pure_backward(trial)
@@ -233,10 +236,6 @@ def check_concurrency(trial: Trial) -> None:
 
 
 def check_hybridize(trial: Trial) -> None:
-    try:
-        from opreg.graph.cached_op import CachedOp
-    except ImportError:
-        raise NotApplicable from None
     trial.outputs  # noqa: B018
     # Compiling takes a fifth of a second, so it is spent on what fused kernels are made of.
     compiled = trial.example.is_required and trial.variant.name == "edges"

@@ -258,7 +258,7 @@ class Example:
     def _typed(self) -> Iterator[Case]:
         others = [d for d in DTYPES if d not in self.main] if self.data else []
         yield from (self.case(self.base, dtype) for dtype in (*self.main, *others, None))
-        for pair in _MIXED if len(self.data) > 1 else ():
+        for pair in _MIXED if len(self.data) > 1 and self.index < _THOROUGH_EXAMPLES else ():
             for first, rest in (pair, pair[::-1]):
                 dtypes = self.with_dtypes(as_dtype(first), as_dtype(rest))
                 yield Case(self, self.base.but("mixed"), dtypes, f"{first}+{rest}")
@@ -277,8 +277,11 @@ class Example:
 
     def _spread(self, variant: Variant) -> Iterator[Case]:
         """Run a variant in the main dtypes and one more, which differs from variant to variant."""
-        if self.index >= _THOROUGH_EXAMPLES:
-            yield self.case(variant, self.main[-1])
+        if self.index:
+            if self.index < _THOROUGH_EXAMPLES or not variant.name.startswith(
+                ("broadcast", "size")
+            ):
+                yield self.case(variant, self.main[-1])
             return
         yield from (self.case(variant, dtype) for dtype in self.main)
         others = [d for d in self.accepted if d not in self.main]
@@ -332,7 +335,9 @@ class Example:
 
     def _valued(self) -> Iterator[Case]:
         thorough = self.index < _THOROUGH_EXAMPLES
-        dtypes = self.accepted if thorough else [d for d in self.main[:1] if d is not None]
+        main = [d for d in self.main if d is not None]
+        first = not self.index or self.is_required
+        dtypes = self.accepted if first else main if thorough else main[:1]
         floats = [d for d in dtypes if kind(d) == "f"]
         # Whole numbers in an example may be indices or counts, which huge values are not.
         free = self.elementwise or all(
@@ -374,11 +379,18 @@ class Example:
         elements = 70_000 if self.elementwise or self.is_required else 9_000
         large = self._first(variants.large(base, elements))
         if large:
-            yield from (self.case(large, dtype) for dtype in self.main)
+            yield from (self.case(large, dtype) for dtype in self.main[-1 if self.index else 0 :])
         if self.index and not self.is_required:
             return
         halves = [d for d in self.accepted if kind(d) == "f" and d.itemsize == 2]
         integers = [d for d in self.accepted if d.kind == "i"][:1]
+        if large and self.elementwise:
+            yield from (self.case(large, dtype) for dtype in (*halves[:1], *integers))
+            turned = large.but("large-transposed", layout="transposed", group="layout")
+            yield self.case(turned, self.main[0])
+        aligned = self._first(variants.aligned(base))
+        if aligned:
+            yield from (self.case(aligned, dtype) for dtype in (*self.main, *halves))
         for size in base.sizes[: 1 if self.elementwise else 3]:
             long = self._first(variants.long(base, size))
             if long:

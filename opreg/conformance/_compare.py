@@ -20,6 +20,7 @@ from opreg.core.dtypes import FLOAT32, FLOAT64, DType, is_inexact
 # By the bits of the significand: how many epsilons the result, and each input, may be off.
 _EPSILONS = {7: (3, 1), 10: (4, 2), 23: (32, 8), 52: (4096, 256)}
 _NUDGE = 2.0**-27  # Its square is below float64's epsilon, so second differences show rounding.
+_LOPSIDED = 0.618  # Equal steps to each side of an exact result would round in ways that cancel.
 _ROUNDS, _PROBES = 4, 3
 
 
@@ -182,7 +183,9 @@ class _Judge:
         change = numpy.maximum(*(distance(probe, expected) for probe in near))
         noise: Array | float = 0.0
         if is_inexact(expected.dtype) and epsilon(expected.dtype) == epsilon(FLOAT64):
-            noise = magnitude(numpy.asarray((near[0] - expected) + (near[1] - expected)))
+            noise = magnitude(
+                numpy.asarray((near[0] - expected) + (near[1] - expected) / _LOPSIDED)
+            )
         continuous = is_inexact(self.actual.dtype) and not self.standard.elementwise
         if self.standard.tied and not continuous:
             smooth = change < 1e-4 * numpy.maximum(1.0, magnitude(expected))
@@ -252,7 +255,8 @@ def _probe(standard: Standard, judges: Sequence[_Judge], rng: Random, alike: boo
         )
 
     try:
-        near, far = ([moved(size), moved(-size)] for size in (_NUDGE, step))
+        near = [moved(_NUDGE), moved(-_LOPSIDED * _NUDGE)]
+        far = [moved(step), moved(-step)]
     except Exception:  # The inputs are at the edge of what the definition takes.
         return
     for judge in judges:

@@ -21,6 +21,8 @@ _CIRCUMSTANCES = {
     "strided": "with strided inputs and heads: is contiguous memory assumed?",
     "reversed": "with reversed inputs and heads: are negative strides ignored?",
     "expanded": "with broadcast inputs and heads: are strides of zero ignored?",
+    "staggered": "when inputs are laid out differently from each other",
+    "round": "at sizes that are multiples of 16",
     "twice": "when one array is passed twice",
     "broadcast": "when inputs broadcast",
     "mixed": "with mixed dtypes",

@@ -71,7 +71,8 @@ def checks_for(case: Case, context: Context) -> list[str]:
     own_code = context.device_type != "cpu" or variant.group == "values"
     wanted = {
         "examples": main and name == "example",
-        "context": name == "example" or (main and name in ("0-d", "odd", "broadcast-both")),
+        "context": name == "example"
+        or (main and name in ("0-d", "odd", "large", "broadcast-both")),
         "gradient": backward and widest,
         "second_order": backward
         and wide

@@ -7,7 +7,6 @@ import itertools
 import numpy
 
 from opreg.conformance import _compare as compare
-from opreg.conformance import _definition as definition
 from opreg.conformance import _diagnose as diagnose
 from opreg.conformance._definition import as_list
 from opreg.conformance._differences import behaves_as_float32
@@ -34,8 +33,7 @@ def check_values(trial: Trial) -> None:
     trial.wrong_output(mismatch)
     if trial.example.is_required and trial.elementwise and trial.op.name not in _ANY_ZERO:
         _check_zeros(trial)
-    if trial.variant.equivalent is not None:
-        _check_equivalent(trial)
+    _check_equivalent(trial)
     if trial.elementwise and trial.variant.group == "size":
         _check_in_pieces(trial)
     if trial.variant.name == "odd" and FLOAT64 in trial.case.dtypes and not trial.op._exact:
@@ -52,12 +50,8 @@ def _check_zeros(trial: Trial) -> None:
 
 def _check_equivalent(trial: Trial) -> None:
     """A negative axis names the same axis as its positive twin, whatever the body makes of it."""
-    assert trial.variant.equivalent is not None
-    try:
-        twin = definition.evaluate(trial.op, trial.cast(trial.arrays), trial.variant.equivalent)
-    except Exception:
-        return
-    if len(twin) == len(trial.naive):
+    twin = trial.twin
+    if twin is not None and len(twin) == len(trial.naive):
         lead = "a negative axis differs from the same axis counted from the front: "
         trial.wrong_output(compare.closely(trial.naive, twin), lead)
 

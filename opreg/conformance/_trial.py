@@ -23,7 +23,7 @@ from opreg.core import autograd, dispatch, host
 from opreg.core.array import NDArray, wrap
 from opreg.core.backend import REQUIRED_PRIMITIVES
 from opreg.core.context import Context, cpu, spec_of
-from opreg.core.dtypes import is_inexact
+from opreg.core.dtypes import FLOAT64, is_inexact
 from opreg.core.errors import (
     AutogradError,
     ContextError,
@@ -123,7 +123,11 @@ class Trial:
         return values.generator(self.options.seed, self.case.id, purpose)
 
     def scale(self, check: str) -> float:
-        return max(self.options.scale(check, name) for name in self.case.label.split("+"))
+        names = self.case.label.split("+")
+        if self.options.tolerances and not isinstance(self.outcome, Exception):
+            stated = self.promise.call.outputs if isinstance(self.promise, Step) else None
+            names += [out.dtype.name for out in stated or self.outcome]
+        return max(self.options.scale(check, name) for name in names)
 
     @property
     def is_example(self) -> bool:
@@ -205,18 +209,44 @@ class Trial:
             if self.variant.guess and not self._keeps_promise(outcome):
                 raise NotApplicable
             return outcome
-        cause, detail = diagnose.raised(outcome)
-        if self.is_example:
-            raise Fault(f"the example does not run: {cause}", detail, "examples")
-        if isinstance(outcome, KernelError) and not self.variant.guess:
+        if isinstance(outcome, KernelError) and not (self.variant.guess or self.is_example):
             raise self.explained(outcome, "values")
-        if outcome is self.promise or isinstance(outcome, OpregError) or self.variant.guess:
+        blame = self._blame(outcome)
+        if blame is None:
             raise NotApplicable
-        if self.variant.group == "example" and not isinstance(outcome, ValueError):
-            raise Fault(f"the dtype rule accepts this, but the body {cause}", detail, "dtype")
-        if self.elementwise and self.variant.group in ("shape", "size"):
-            raise Fault(f"the rules accept this, but the body {cause}", detail, "shape")
-        raise NotApplicable
+        cause, detail = diagnose.raised(outcome)
+        raise Fault(f"{blame[1]} {cause}", detail, blame[0])
+
+    def _blame(self, error: Exception) -> tuple[str, str] | None:
+        """Name the check that a raising body fails. Mostly the body just refuses a derived case."""
+        variant = self.variant
+        if self.is_example:
+            return "examples", "the example does not run:"
+        if variant.guess or not isinstance(self.promise, Step):
+            return None
+        if variant.equivalent is not None and self.twin is not None:
+            return "values", "the same axis works when counted from the front, but here the body"
+        if isinstance(error, OpregError):
+            return None
+        if variant.group == "example" and not isinstance(error, ValueError):
+            return "dtype", "the dtype rule accepts this, but the body"
+        stated = self.promise.call.outputs
+        # An empty result needs no computing, but a maximum of nothing is a fair thing to refuse.
+        slip = isinstance(error, IndexError | ZeroDivisionError) or "cannot reshape" in str(error)
+        empty = slip and stated is not None and not any(spec.size for spec in stated)
+        if variant.group in ("shape", "size") and (self.elementwise or empty):
+            return "shape", "the rules accept this, but the body"
+        return None
+
+    @cached_property
+    def twin(self) -> list[Array] | None:
+        """The definition's outputs under the variant's equivalent attributes, if it has any."""
+        if self.variant.equivalent is None:
+            return None
+        try:
+            return definition.evaluate(self.op, self.cast(self.arrays), self.variant.equivalent)
+        except Exception:
+            return None
 
     def _keeps_promise(self, outputs: list[Array]) -> bool:
         stated = self.promise.call.outputs if isinstance(self.promise, Step) else None
@@ -268,7 +298,11 @@ class Trial:
     def upload(self, arrays: Arrays | None = None, context: Context | None = None) -> list[Any]:
         arrays = self.arrays if arrays is None else arrays
         layout, context = self.variant.layout, context or self.context
-        placed = {id(x): place(x, context, layout) for x in arrays if x is not None}
+        placed: dict[int, NDArray] = {}
+        for position, x in enumerate(arrays):
+            staggered = (None, "transposed", "reversed")[position % 3]
+            if x is not None:
+                placed[id(x)] = place(x, context, staggered if layout == "staggered" else layout)
         return [None if x is None else placed[id(x)] for x in arrays]
 
     @cached_property
@@ -296,6 +330,8 @@ class Trial:
             raise NotApplicable
         rng = self.rng("heads")
         heads = [values.head(rng, out.shape, out.dtype) for out in self.outputs]
+        if self.variant.values == "wide":  # A rule must be linear in the head, however large.
+            heads = [numpy.asarray(h * 4096) if h.dtype == FLOAT64 else h for h in heads]
         if self.variant.layout == "expanded":
             heads = [numpy.broadcast_to(h[:1] if h.ndim else h, h.shape).copy() for h in heads]
         return [head if wanted else None for head, wanted in zip(heads, inexact, strict=True)]

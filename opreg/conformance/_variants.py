@@ -13,7 +13,7 @@ from opreg.core.context import Shape
 
 Shapes: TypeAlias = tuple[Shape | None, ...]
 
-LAYOUTS = ("transposed", "strided", "reversed", "expanded")
+LAYOUTS = ("transposed", "strided", "reversed", "expanded", "staggered")
 _AXIS = re.compile(r"(.*_)?(axis|axes|dim|dims)(_?\d)?")
 _ODD_SIZES = (37, 7, 5, 3, 11, 9, 13)
 _MOST_SIZES = 4
@@ -123,6 +123,15 @@ def odd(base: Variant) -> Iterator[Variant]:
     for size in sizes:
         yield base.resized("odd", {size: 37})
     yield base.resized("odd", {size: 3 * size for size in sizes})
+
+
+def aligned(base: Variant) -> Iterator[Variant]:
+    """Offer shapes that fill whole vectors, for which kernels have fast paths."""
+    sizes = base.sizes
+    for choice in ((128, 16, 32), (32, 16, 16), (16, 4, 2, 2), (16,)):
+        variant = base.resized("round", dict(zip(sizes, choice, strict=False)), group="size")
+        if variant.elements <= 5000:
+            yield variant
 
 
 def large(base: Variant, elements: int) -> Iterator[Variant]:
