@@ -1,6 +1,5 @@
 """The backend on the simulated GPUs, and the kernels that ran there through the real NVRTC."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from opreg_cuda_cupy import _programs
 
 HERE = Path(__file__).parent
 # An op from each of the backend's families. simulate.py runs all of them, with every check.
-OPS = ["(backend)", "pow", "astype", "concat", "argsort_rows", "matmul", "conv_input_grad"]
+OPS = ["pow", "astype", "concat", "argsort_rows", "matmul", "conv_input_grad"]
 OPS += ["threefry", "hermitian_eig", "dft"]
 
 
@@ -26,12 +25,12 @@ def runs(tmp_path_factory):
         return simulate.simulated(arguments, kernels, capture_output=True, text=True)
 
     tests = run("-m", "pytest", "-pno:cacheprovider", HERE / "on_gpu.py", HERE / "on_double.py")
-    conformance = run(
-        *("-m", "opreg", "conformance", "--backend=cuda_cupy", "--jobs=1", "--timeout=120"),
-        *("--check=examples", "--check=transfer", "--check=writes", "--check=devices"),
-        *(f"--op={name}" for name in OPS),
-        f"--json={kernels / 'report.json'}",
-    )
+    command = ("-m", "opreg", "conformance", "--backend=cuda_cupy", "--jobs=1", "--timeout=120")
+    ops = [f"--op={name}" for name in OPS]
+    conformance = [
+        run(*command, "--check=examples", *ops, f"--json={kernels / 'report.json'}"),
+        run(*command, *(f"--check={c}" for c in ("primitives", "transfer", "devices", "writes"))),
+    ]
     return kernels, tests, conformance
 
 
@@ -51,8 +50,9 @@ def test_behaviour_on_the_double(runs):
 
 def test_a_sample_of_conformance_on_the_double(runs):
     kernels, _, conformance = runs
-    assert conformance.returncode == 0, conformance.stdout + conformance.stderr
-    assert "simulated" in json.dumps(json.loads((kernels / "report.json").read_text()))
+    for done in conformance:
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert "simulated" in (kernels / "report.json").read_text()
 
 
 def test_every_kernel_that_ran_compiles_for_sm_90(nvrtc, runs):

@@ -28,8 +28,8 @@ def gemm(a: Array, b: Array) -> Array:
     (batch, m, _), n = a.shape, b.shape[2]
     # Given matrices, CuPy reads transposes in place, but leaves cuBLAS for a 1 x 1 result.
     if batch == 1 and m * n > 1:
-        return cupy.matmul(a[0], b[0]).reshape((1, m, n))
-    return cupy.matmul(a, b)
+        return (a[0] @ b[0]).reshape((1, m, n))
+    return a @ b
 
 
 @kernel("batch_matmul")

@@ -28,7 +28,6 @@ __all__ = [
     "isfinite",
     "linalg",
     "logaddexp",
-    "matmul",
     "ndarray",
     "power",
     "take_along_axis",
@@ -85,12 +84,3 @@ def argsort(a, axis=-1):
     if a.dtype.kind not in "iu":
         raise TypeError("the double does not vouch for the order that Thrust gives to other dtypes")
     return stored(numpy.argsort(values_of(a), axis=axis, kind="stable"))
-
-
-def matmul(x1, x2):
-    if x1.dtype != x2.dtype or x1.dtype.char not in "fdFD":
-        raise TypeError("only these dtypes, unmixed, always reach cuBLAS at full precision")
-    if x1.ndim == x2.ndim == 2 and x1.shape[0] == x2.shape[1] == 1:
-        return strict(numpy.matmul)(x1, x2)  # CuPy computes this one itself.
-    with numpy.errstate(all="ignore"):
-        return stored(values_of(x1) @ values_of(x2))

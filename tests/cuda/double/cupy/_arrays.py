@@ -73,6 +73,14 @@ class ndarray:
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
+    def __matmul__(self, other):
+        if self.dtype != other.dtype or self.dtype.char not in "fdFD":
+            raise TypeError("only these dtypes, unmixed, always reach cuBLAS at full precision")
+        if self.ndim == other.ndim == 2 and self.shape[0] == other.shape[1] == 1:
+            return strict(numpy.matmul)(self, other)  # CuPy computes this one itself.
+        with numpy.errstate(all="ignore"):
+            return stored(values_of(self) @ values_of(other))
+
     def astype(self, dtype):
         return strict(lambda x: x.astype(dtype))(self)
 
