@@ -8,11 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy
 
 if TYPE_CHECKING:
-    import pyopencl
-
     from opreg_opencl._device import Device
-
-    Memory: TypeAlias = pyopencl.MemoryObjectHolder
 
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = numpy.dtype[Any]
@@ -23,9 +19,9 @@ class Buffer:
 
     __slots__ = ("device", "dtype", "memory", "shape", "size")
 
-    def __init__(self, device: Device, memory: Memory, shape: Shape, dtype: DType) -> None:
+    def __init__(self, device: Device, memory: Any, shape: Shape, dtype: DType) -> None:
         self.device = device
-        self.memory = memory
+        self.memory = memory  # A pyopencl buffer, which other `Buffer`s may share.
         self.shape = shape
         self.dtype = dtype
         self.size = math.prod(shape)

@@ -111,8 +111,11 @@ class Device:
             _follow(source.queue, self.queue)  # and to stay as it is until it has been read.
         return result
 
-    def launch(self, text: str, name: str, items: int, *arguments: Buffer | int | None) -> None:
-        """Start a kernel on at least `items` work items. An int is a `long`, and None is NULL."""
+    def launch(self, text: str, name: str, items: int, *arguments: Any) -> None:
+        """Start a kernel on at least `items` work items.
+
+        An argument is a buffer, None for NULL, an int for a `long`, or a NumPy scalar.
+        """
         if not items:
             return
         values = [x.memory if isinstance(x, Buffer) else x for x in arguments]
@@ -151,9 +154,7 @@ class Device:
             if name not in kernels:
                 kernel = cl.Kernel(program, name)
                 # Left to guess each argument's type, pyopencl takes 50 times as long to set them.
-                kernel.set_scalar_arg_dtypes(
-                    [numpy.int64 if isinstance(x, int) else None for x in values]
-                )
+                kernel.set_scalar_arg_dtypes(list(map(_scalar_type, values)))
                 kernels[name] = kernel
             return kernels[name]
 
@@ -185,6 +186,10 @@ def _follow(queue: cl.CommandQueue, other: cl.CommandQueue) -> None:
         reached = cl.enqueue_marker(other)
         other.flush()
         cl.enqueue_barrier(queue, [reached])
+
+
+def _scalar_type(value: object) -> Any:
+    return numpy.int64 if isinstance(value, int) else getattr(value, "dtype", None)
 
 
 def _bytes_of(array: HostArray[Any]) -> HostArray[Any]:

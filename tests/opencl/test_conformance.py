@@ -1,0 +1,31 @@
+"""A quick part of `opreg conformance --backend opencl`, which CI also runs whole."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import opreg
+from opreg.conformance._engine import run_backend
+
+README = Path(__file__).parents[2] / "backends" / "opencl" / "README.md"
+
+
+def test_the_backend_itself(first):
+    report = run_backend(first)
+    assert report.ok, report
+
+
+@pytest.mark.parametrize(
+    ("name", "how"), [("tanh", "native"), ("reduce_max", "native"), ("softmax", "decomposed")]
+)
+def test_an_op(first, name, how):
+    report = opreg.conformance.check(opreg.get_op(name), first)
+    assert report.ok, report
+    assert report.how == how
+
+
+def test_the_examples_in_the_readme():
+    blocks = re.findall(r"^```python\n(.*?)^```", README.read_text("utf-8"), re.S | re.M)
+    assert blocks
+    exec("\n".join(blocks), {"__name__": "readme"})
