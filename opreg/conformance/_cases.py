@@ -223,6 +223,8 @@ class Example:
         is_data = position in self.data
         verbatim = variant.values != "other" and variant.name != "odd"
         family = variant.values
+        # A NaN in every input would leave nothing else to compare.
+        unusual = self.data[:1] if family in ("nan", "inf", "-inf") else self.data
         array = values.ordinary(rng, given, shape, dtype, self.span, verbatim or not is_data)
         if family == "stray" and dtype.kind in "iu" and array.size:
             array.flat[-1] = variant.elements + 3
@@ -234,10 +236,8 @@ class Example:
         elif family == "level":
             if is_data and isinstance(given, tuple) and is_inexact(dtype) and self.span[0] < 1:
                 array = values.unusual(rng, family, array, dtype, self.is_required)
-        elif family not in ("ordinary", "other", "stray") and is_data:
-            # One input at a time: a NaN in every input would leave nothing else to compare.
-            if family not in ("nan", "inf", "-inf") or position == self.data[0]:
-                array = values.unusual(rng, family, array, dtype, self.is_required)
+        elif family not in ("ordinary", "other", "stray") and position in unusual:
+            array = values.unusual(rng, family, array, dtype, self.is_required)
         domain = self.domain(position)
         if isinstance(domain, tuple):
             array = values.confine(rng, array, domain, dtype)

@@ -21,6 +21,7 @@ from opreg.core.context import Shape
 _STEPS = tuple(2.0**-14 * factor for factor in (1, 1 / 3.7, 2.9, 1 / 47, 1 / 173, 1 / 611))
 _ROUNDING = 32 * 2.0**-52
 _SHOWN = 24
+_JITTERS = 16
 
 
 @attrs.frozen(eq=False)
@@ -100,6 +101,8 @@ class Differences:
         self.center = problem.function(self.inputs)
         self.used = [k for k, head in enumerate(problem.heads) if head is not None]
         self.measured = False
+        self.rng = rng
+        self.stable: dict[int, Array] = {k: numpy.ones((), bool) for k in self.used}
         self.directions = {}
         for i in problem.wanted:
             size = magnitude(problem.raw[i])
@@ -140,6 +143,7 @@ class Differences:
         except Exception:  # A step left what the definition takes.
             return {}, False
         smooth = {k: numpy.logical_and.reduce([s[k].reliable for s in every]) for k in self.used}
+        smooth = {k: numpy.asarray(mask & self.stable[k]) for k, mask in smooth.items()}
         heads = [
             None if head is None else numpy.where(smooth[k], head, numpy.zeros_like(head))
             for k, head in enumerate(problem.heads)
@@ -200,6 +204,37 @@ class Differences:
         return _Reading(expected, actual, numpy.asarray(wrong), heads, gradient)
 
     def find(self) -> Mismatch | None:
+        mismatch = self._search()
+        if mismatch is not None and self._exclude_corners(mismatch.position):
+            return self._search()
+        return mismatch
+
+    def _exclude_corners(self, i: int) -> bool:
+        """Leave out the outputs whose slope jumps nearby, and say whether there are any.
+
+        The middle one of three equal values is smooth along every line, yet has no gradient.
+        """
+        problem, step, move = self.problem, _STEPS[-1], self.directions[i]
+        slopes = self._along({i: move}, _STEPS[0])[0]
+        for _ in range(_JITTERS):
+            shift = {
+                j: _STEPS[0] * self.rng.uniform(-1, 1, direction.shape) * abs(direction)
+                for j, direction in self.directions.items()
+            }
+            try:
+                ahead, behind = (
+                    problem.function(problem.at(shift | {i: shift[i] + side * step * move}))
+                    for side in (1, -1)
+                )
+                changes = {k: (ahead[k] - behind[k]) / (2 * step) - slopes[k].value for k in slopes}
+            except Exception:  # The shift left what the definition takes.
+                continue
+            for k, change in changes.items():
+                jumps = abs(change) > 0.01 * (abs(slopes[k].value) + self.unit)
+                self.stable[k] = self.stable[k] & ~(jumps & slopes[k].reliable)
+        return not all(mask.all() for mask in self.stable.values())
+
+    def _search(self) -> Mismatch | None:
         history: dict[int, list[_Reading]] = {i: [] for i in self.directions}
         for turn, step in enumerate(_STEPS):
             readings, mostly_smooth = self._read(step)

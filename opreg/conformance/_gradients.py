@@ -103,11 +103,15 @@ def check_gradient(trial: Trial) -> None:
         return
     problem = _problem(trial, trial.heads, lambda heads: trial.pull(None, heads), "gradient")
     mismatch = _measure(trial, problem)
-    if mismatch is not None and trial.op._gradient is None:
+    if mismatch is not None:
+        finite = numpy.isfinite(values.widen(mismatch.actual))[mismatch.wrong].all()
+        derived, family = trial.op._gradient is None, trial.variant.values
         # The chain rule gives a subgradient where the body's parts have kinks that cancel, and
         # NaN where one part overflows. Neither is for the author to mend; NaN at a zero is.
-        finite = numpy.isfinite(values.widen(mismatch.actual))[mismatch.wrong].all()
-        if (trial.tied and finite) or (trial.variant.values == "wide" and not finite):
+        if derived and (trial.tied if finite else family == "wide"):
+            return
+        # An exact op may take a step of one bit at a tie, which no difference can see.
+        if trial.op._exact and finite and family == "grid":
             return
     trial.wrong_gradient(mismatch)
     if trial.variant.group == "example" and len(trial.wanted) > 1:

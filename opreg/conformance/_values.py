@@ -121,7 +121,7 @@ def edges(dtype: DType, whole_range: bool) -> Array:
 
 
 def _magnitudes(rng: Random, shape: Shape, low: float, high: float) -> Array:
-    return numpy.asarray(numpy.geomspace(low, high, 997)[rng.integers(0, 997, shape)])
+    return numpy.asarray(numpy.exp(rng.uniform(math.log(low), math.log(high), shape)))
 
 
 def unusual(rng: Random, family: str, base: Array, dtype: DType, whole_range: bool) -> Array:
