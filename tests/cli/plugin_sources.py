@@ -67,7 +67,6 @@ reason = "bytes use <or>"
 
 [[tolerance]]
 op = "sin"
-dtype = "float32"
 scale = 100
 reason = "a fast sine"
 """
