@@ -13,7 +13,7 @@ from opreg.conformance import _compare as compare
 from opreg.conformance import _diagnose as diagnose
 from opreg.conformance import _values as values
 from opreg.conformance._behaviour import other_device
-from opreg.conformance._trial import Fault
+from opreg.conformance._faults import Fault
 from opreg.conformance._values import Array
 from opreg.core import host
 from opreg.core.backend import REQUIRED_PRIMITIVES

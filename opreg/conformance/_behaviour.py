@@ -17,8 +17,10 @@ import numpy
 from opreg.conformance import _compare as compare
 from opreg.conformance import _diagnose as diagnose
 from opreg.conformance._definition import Arrays, as_list
+from opreg.conformance._device import fetch
+from opreg.conformance._faults import Fault
 from opreg.conformance._gradients import gradient_standard
-from opreg.conformance._trial import Fault, Trial, fetch
+from opreg.conformance._trial import Trial
 from opreg.core import host, kernels
 from opreg.core.context import Context
 from opreg.core.dtypes import is_inexact

@@ -73,7 +73,9 @@ class Example:
         self.op, self.index = op, index
         declared = op._examples[index]
         inputs, attributes = op._signature.bind(declared.inputs, declared.attributes)
-        self.given = [x if x is None or isinstance(x, tuple) else numpy.asarray(x) for x in inputs]
+        self.given: list[Any] = [
+            x if x is None or isinstance(x, tuple) else numpy.asarray(x) for x in inputs
+        ]
         shapes = tuple(getattr(x, "shape", x) for x in self.given)
         self.base = Variant("example", shapes, attributes, "example")
         self.given_dtypes: DTypes = tuple(
@@ -186,7 +188,7 @@ class Example:
             return False
         rng = values.generator(0, "places")
         pool = [rng.integers(0, tried[1][0].size, shape) for shape in ((61,), (2, 3, 5), (2,))]
-        return all(self._commutes(*tried, full, places) for places in pool)
+        return all(self._commutes(tried[0], tried[1], full, places) for places in pool)
 
     def _commutes(self, arrays: list[Any], outputs: list[Array], full: Any, places: Array) -> bool:
         picked = [x if x is None else numpy.broadcast_to(x, full).ravel()[places] for x in arrays]
@@ -204,7 +206,9 @@ class Example:
         )
 
     def draw(self, case: Case, rng: values.Random) -> Draw:
-        raw = [self._draw_input(case, position, rng) for position in range(len(self.given))]
+        raw: list[Any] = [
+            self._draw_input(case, position, rng) for position in range(len(self.given))
+        ]
         arrays = list(raw)
         for position, (array, dtype) in enumerate(zip(raw, case.dtypes, strict=True)):
             domain = self.domain(position)
@@ -267,8 +271,8 @@ class Example:
             changed = {
                 i: as_dtype(name)
                 for i in self.structure
-                if self.given[i].dtype.kind in "iu"  # type: ignore[union-attr]
-                and numpy.array_equal(self.given[i], self.given[i].astype(name))  # type: ignore[union-attr,arg-type]
+                if self.given[i].dtype.kind in "iu"
+                and numpy.array_equal(self.given[i], self.given[i].astype(name))
             }
             dtypes = tuple(changed.get(i, dtype) for i, dtype in enumerate(main.dtypes))
             yield Case(self, self.base.but("indices", guess=True), dtypes, f"{main.label}+{name}")
@@ -341,8 +345,7 @@ class Example:
         floats = [d for d in dtypes if kind(d) == "f"]
         # Whole numbers in an example may be indices or counts, which huge values are not.
         free = self.elementwise or all(
-            isinstance(self.given[i], tuple) or is_inexact(self.given[i].dtype)  # type: ignore[union-attr]
-            for i in self.data
+            isinstance(self.given[i], tuple) or is_inexact(self.given[i].dtype) for i in self.data
         )
 
         def family(

@@ -260,7 +260,8 @@ def _probe(standard: Standard, judges: Sequence[_Judge], rng: Random, alike: boo
     except Exception:  # The inputs are at the edge of what the definition takes.
         return
     for judge in judges:
-        judge.learn(*([side[judge.position] for side in pair] for pair in (near, far)), step)
+        at = judge.position
+        judge.learn([side[at] for side in near], [side[at] for side in far], step)
 
 
 def judge(actual: Arrays, standard: Standard) -> Mismatch | None:

@@ -91,7 +91,7 @@ def effort(op: Op[..., Any], specs: tuple[Spec | None, ...], attributes: Attribu
     if op.is_primitive:
         return stated
     scratch = trace.Trace()
-    inputs = [s and scratch.add_input(s, tracked=False) for s in step.call.inputs]
+    inputs = [None if s is None else scratch.add_input(s, tracked=False) for s in step.call.inputs]
     try:
         with state.Scope(trace=scratch, recording=False):
             waiting = [out._buf for out in as_list(run_body(op, inputs, attributes))]

@@ -77,9 +77,9 @@ def likely_cause(mismatch: Mismatch, inputs: Mapping[str, Array]) -> str:
 
 def _how(mismatch: Mismatch) -> str:
     wrong, dtype = mismatch.wrong, mismatch.actual.dtype
-    everything = [widen(x).ravel() for x in (mismatch.actual, mismatch.expected)]
-    actual, expected = (x[wrong.ravel()] for x in everything)
-    if len(actual) > 1 and numpy.allclose(*map(numpy.sort, everything), rtol=1e-6, atol=0):
+    found, due = widen(mismatch.actual).ravel(), widen(mismatch.expected).ravel()
+    actual, expected = found[wrong.ravel()], due[wrong.ravel()]
+    if len(actual) > 1 and numpy.allclose(numpy.sort(found), numpy.sort(due), 1e-6, 0):
         return "the right values in the wrong places"
     if not is_inexact(dtype):
         rounded = dtype.itemsize == 8 and numpy.allclose(actual, expected, rtol=1e-6, atol=0)

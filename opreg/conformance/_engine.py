@@ -14,6 +14,7 @@ import numpy
 from opreg.conformance import _backend, _behaviour, _forward, _gradients
 from opreg.conformance import _diagnose as diagnose
 from opreg.conformance._cases import Case, Example
+from opreg.conformance._faults import Fault, Unsupported
 from opreg.conformance._results import (
     BACKEND_CHECKS,
     BACKEND_ITSELF,
@@ -24,7 +25,7 @@ from opreg.conformance._results import (
     Options,
     Report,
 )
-from opreg.conformance._trial import Fault, Trial, Unsupported
+from opreg.conformance._trial import Trial
 from opreg.conformance._values import wide_dtype
 from opreg.core import kernels, state
 from opreg.core.context import Context

@@ -9,8 +9,10 @@ import numpy
 from opreg.conformance import _compare as compare
 from opreg.conformance import _diagnose as diagnose
 from opreg.conformance._definition import as_list
+from opreg.conformance._device import fetch
 from opreg.conformance._differences import behaves_as_float32
-from opreg.conformance._trial import Fault, NotApplicable, Trial, Unsupported, fetch
+from opreg.conformance._faults import Fault, NotApplicable, Unsupported
+from opreg.conformance._trial import Trial
 from opreg.conformance._values import widen
 from opreg.core.dtypes import FLOAT64, as_dtype, kind
 from opreg.core.errors import KernelError, OpregError

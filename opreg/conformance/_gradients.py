@@ -13,9 +13,11 @@ from opreg.conformance import _definition as definition
 from opreg.conformance import _values as values
 from opreg.conformance._compare import Mismatch, Standard
 from opreg.conformance._definition import Arrays, widened
+from opreg.conformance._device import fetch
 from opreg.conformance._differences import Differences, Problem
+from opreg.conformance._faults import Fault, NotApplicable
 from opreg.conformance._forward import check_order
-from opreg.conformance._trial import Fault, NotApplicable, Trial, fetch
+from opreg.conformance._trial import Trial
 from opreg.core import autograd
 from opreg.core.context import Context, cpu
 from opreg.core.dtypes import FLOAT64, is_inexact

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -17,97 +16,21 @@ from opreg.conformance import _values as values
 from opreg.conformance._cases import Case, Draw
 from opreg.conformance._compare import Mismatch, Standard
 from opreg.conformance._definition import Arrays, as_list
+from opreg.conformance._device import Run, fetch, place
+from opreg.conformance._faults import Fault, NotApplicable, explain
 from opreg.conformance._results import Options
 from opreg.conformance._values import Array
-from opreg.core import autograd, dispatch, host
-from opreg.core.array import NDArray, wrap
-from opreg.core.backend import REQUIRED_PRIMITIVES
-from opreg.core.context import Context, cpu, spec_of
+from opreg.core import autograd
+from opreg.core.array import NDArray
+from opreg.core.context import Context, cpu
 from opreg.core.dtypes import FLOAT64, is_inexact
 from opreg.core.errors import (
-    AutogradError,
-    ContextError,
-    DeviceError,
-    DTypeError,
     KernelError,
     OpregError,
 )
-from opreg.core.registry import backend_of
 from opreg.core.resolve import Step
 
 Function = Callable[..., Any]
-
-
-class Fault(Exception):
-    """A check failed. `check` names another check if the fault is that one's to report."""
-
-    def __init__(self, cause: str, detail: str = "", check: str | None = None) -> None:
-        super().__init__(cause)
-        self.cause, self.detail, self.check = cause, detail, check
-
-
-class NotApplicable(Exception):
-    """The check has nothing to say about this case."""
-
-
-class Unsupported(NotApplicable):
-    """The device lacks a dtype or an optional kernel that the case needs."""
-
-
-def place(array: Array, context: Context, layout: str | None = None) -> NDArray:
-    """Put values on a device, as a view of a differently arranged array if a layout is named."""
-    if layout is None or not array.ndim or not array.size:
-        return host.from_host(array, None, context)
-    key: Any = ...
-    if layout == "transposed":
-        base = array.T
-    elif layout == "reversed":
-        key = (slice(None, None, -1),) * array.ndim
-        base = array[key]
-    elif layout == "strided":
-        key = (..., slice(1, None, 2))
-        base = numpy.full((*array.shape[:-1], 2 * array.shape[-1] + 1), 77).astype(array.dtype)
-        base[key] = array
-    elif compare.identical(numpy.broadcast_to(array[:1], array.shape), array):
-        base = array[:1]
-    else:
-        base = array
-    whole: Any = host.from_host(base, None, context)
-    if backend_of(context).runs_definitions:
-        # Made by hand, so that the layout is odd even if the backend's own views are copies.
-        view = whole._buf.T if layout == "transposed" else whole._buf[key]
-        view = view if view.shape == array.shape else numpy.broadcast_to(view, array.shape)
-        return wrap(view, spec_of(array.shape, array.dtype, context))
-    viewed: NDArray = whole.T if layout == "transposed" else whole[key]
-    if viewed.shape != array.shape:
-        viewed = dispatch.call("broadcast_to", viewed, shape=array.shape)
-    return viewed.detach()
-
-
-def fetch(arrays: Sequence[NDArray | None]) -> list[Any]:
-    return [None if x is None else x.asnumpy() for x in arrays]
-
-
-@attrs.frozen(eq=False)
-class Run:
-    """The arrays of a recorded call, and of its backward pass once that has run."""
-
-    inputs: list[Any]
-    outputs: list[NDArray]
-    heads: list[Any]
-
-    def backward(self, retain_graph: bool = False) -> Run:
-        # An output that no input reaches is a constant, with nothing to pass back.
-        pairs = zip(self.outputs, self.heads, strict=True)
-        used = [(out, head) for out, head in pairs if head is not None and out._node is not None]
-        if used:
-            outputs, heads = zip(*used, strict=True)
-            autograd.backward(outputs, heads, retain_graph)
-        return self
-
-    @property
-    def gradients(self) -> list[Any]:
-        return [None if x is None else x.grad for x in self.inputs]
 
 
 class Trial:
@@ -389,30 +312,10 @@ class Trial:
     # Reporting
 
     def explained(self, error: Exception, check: str | None = None) -> Exception:
-        """Turn an exception into a fault of the check that it belongs to, or into a skip."""
-        if isinstance(error, Fault | NotApplicable):
-            return error
-        text = str(error)
-        missing = re.search(r"(\S+): backend \S+ has no kernel", text)
-        if isinstance(error, DeviceError) and missing and missing[1] not in REQUIRED_PRIMITIVES:
-            return Unsupported(f"the backend has no kernel for {missing[1]}")
-        if isinstance(error, DTypeError) and re.search(r"\(backend \S+\) does not support", text):
-            return Unsupported(text.partition(";")[0])
         # NumPy lets axis -1 of a 0-d array pass, which does not oblige the op to.
         if self.variant.guess and not self.variant.rank and isinstance(error, IndexError):
             return NotApplicable()
-        if isinstance(error, KernelError | AutogradError | ContextError):
-            owners = {
-                "shape rule": "shape",
-                "dtype rule": "dtype",
-                "does not sum to": "gradient_dtype",
-                "wrote to its input": "purity",
-                r"(is|are|array) on (device \d|\S+\(\d+\))": "context",
-            }
-            check = next((name for sign, name in owners.items() if re.search(sign, text)), check)
-        elif "read-only" in text:
-            check = "purity"
-        return Fault(*diagnose.raised(error), check=check)
+        return explain(error, check)
 
     def named(self, arrays: Arrays | None = None) -> dict[str, Array]:
         name = self.op._signature.input_name

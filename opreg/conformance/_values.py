@@ -56,7 +56,8 @@ def widen(array: Array) -> Array:
 
 
 def limits(dtype: DType) -> Any:
-    return ml_dtypes.finfo(dtype)
+    finfo: Any = ml_dtypes.finfo
+    return finfo(dtype)
 
 
 def narrow(values: Array, dtype: DType) -> Array:
@@ -167,6 +168,7 @@ def confine(rng: Random, values: Array, bounds: Bounds, dtype: DType) -> Array:
     stop = high if math.isfinite(high) else max(low + 2.5, 2.5)
     values = narrow(values, dtype)
     real = widen(values).real
+    fresh: Any
     if is_inexact(dtype):
         inside = (low < real) & (real < high)
         fresh = start + (stop - start) * rng.uniform(0.05, 0.95, values.shape)
