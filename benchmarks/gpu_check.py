@@ -75,12 +75,15 @@ def main() -> int:
         f"--jobs={min(len(os.sched_getaffinity(0)), MOST_JOBS)}",
         *(f"--{kind}={reports / f'conformance.{kind}'}" for kind in ("json", "html")),
     ]
+    contenders = ("opreg hybridized", "opreg eager", "PyTorch eager")  # The others start slowly.
+    benchmarks = ["benchmarks/run.py", "--device=gpu", "--offline", "--rounds=2"]
+    benchmarks += [f"--contender={name}" for name in contenders]
     # Each step has the time that is left, less the seconds that are kept for later steps.
     steps = {
         "founding case A": (["-c", CASE_A], 410),
         "backend tests": (["-m", "pytest", "-q", "tests/cuda/on_gpu.py"], 350),
-        "conformance": (conformance, 80),
-        "benchmarks": (["benchmarks/run.py", "--device", "gpu"], 0),
+        "conformance": (conformance, 150),
+        "benchmarks": (benchmarks, 0),
     }
     outcomes = dict.fromkeys(steps, "not run")
     if importlib.util.find_spec("pytest") is None:
