@@ -70,6 +70,8 @@ def checks_for(case: Case, context: Context) -> list[str]:
     plain = name in ("example", "odd")
     # On the CPU, float64 has been through every shape with the very same code.
     own_code = context.device_type != "cpu" or variant.group == "values"
+    # A second derivative may cost far more than the op, so it is kept to the example's size.
+    small = name in ("example", "broadcast-both") or variant.group == "attribute"
     wanted = {
         "examples": main and name == "example",
         "context": name == "example"
@@ -77,7 +79,7 @@ def checks_for(case: Case, context: Context) -> list[str]:
         "gradient": backward and widest,
         "second_order": backward
         and wide
-        and (plain or name in ("signed", "broadcast-both") or variant.group == "attribute"),
+        and (small or (example.elementwise and name in ("odd", "signed"))),
         "gradient_precision": backward
         and not wide
         and (plain or name == "mixed" or own_code or not main),

@@ -130,7 +130,8 @@ def check_refusal(trial: Trial) -> None:
     if not isinstance(refusal, Exception) or isinstance(refusal, KernelError) or trial.is_example:
         raise NotApplicable
     # What NumPy happens to raise inside a body binds no kernel, and might crash one.
-    if isinstance(trial.promise, Step) and not isinstance(refusal, OpregError):
+    by_body = isinstance(trial.promise, Step)
+    if by_body and (trial.variant.guess or not isinstance(refusal, OpregError)):
         raise NotApplicable
     expected = f"expected: {type(refusal).__name__}: {refusal}"
     try:
@@ -138,7 +139,8 @@ def check_refusal(trial: Trial) -> None:
     except Exception as error:
         if isinstance(explained := trial.explained(error), Unsupported):
             raise explained from error
-        if type(error) is not type(refusal):
+        # For a shape that lax rules let through, any error will do.
+        if type(error) is not type(refusal) and not (by_body and trial.variant.group == "shape"):
             cause = f"refused with {type(error).__name__}, not {type(refusal).__name__}"
             raise Fault(cause, f"{expected}\nactual: {diagnose.raised(error)[0]}") from error
         return

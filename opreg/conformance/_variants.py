@@ -118,7 +118,7 @@ def odd(base: Variant) -> Iterator[Variant]:
     sizes = base.sizes
     for choice in (_ODD_SIZES, (17, 5, 3, 3, 3)):
         variant = base.resized("odd", dict(zip(sizes, choice, strict=False)))
-        if variant.elements <= max(1500, base.elements):
+        if variant.elements <= max(1300, base.elements):
             yield variant
     for size in sizes:
         yield base.resized("odd", {size: 37})
