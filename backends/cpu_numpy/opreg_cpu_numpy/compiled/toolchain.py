@@ -21,7 +21,8 @@ from opreg_cpu_numpy.compiled import cache as disk
 # None of these changes a result. -fopenmp-simd reads vector pragmas and needs no OpenMP library.
 _EXACT = ("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing")
 _COMMON = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-pipe", "-pthread", "-w", *_EXACT)
-_VECTOR = ("-march=native", "-fopenmp-simd")
+# A second, narrower vector loop for the last few elements would take a third of the compile time.
+_VECTOR = ("-march=native", "-fopenmp-simd", "--param=vect-epilogues-nomask=0")
 
 
 @attrs.frozen
