@@ -7,6 +7,7 @@ Where a distribution's parameters are arrays, `shape` is what is drawn for each 
 as in MXNet: the result has the parameters' shape followed by `shape`.
 """
 
+import contextvars
 import hashlib
 import math
 import operator
@@ -15,6 +16,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import attrs
 import numpy
 from numpy.typing import NDArray as HostArray
 
@@ -50,6 +52,18 @@ def _as_words(number: int) -> HostArray[Any]:
     return numpy.array(divmod(number % 2**64, 2**32), _UINT32)
 
 
+@attrs.define
+class _Cursor:
+    """A place in a stream of keys, such as another process's."""
+
+    position: int
+
+
+# While it is set, keys come from this cursor. The process's own stream moves on all the same.
+_borrowed: contextvars.ContextVar[_Cursor | None]
+_borrowed = contextvars.ContextVar("opreg_borrowed_stream", default=None)
+
+
 class _Streams:
     """Keys are consecutive 64-bit numbers, which Threefry turns into unrelated draws."""
 
@@ -75,6 +89,8 @@ class _Streams:
         with self.lock:
             owner = ctx if ctx in self.positions else None
             position = self.positions[owner] = self.positions[owner] + 1
+            if cursor := _borrowed.get():
+                position = cursor.position = cursor.position + 1
         return _as_words(position)
 
 

@@ -12,6 +12,7 @@ import attrs
 import numpy
 
 from opreg import init as initializers
+from opreg import random
 from opreg.core import autograd, backward, host, trace, views
 from opreg.core.array import NDArray
 from opreg.core.context import Context, Shape, as_context, cpu, current_context, spec_of
@@ -45,6 +46,8 @@ class _Deferral:
     init: initializers.Initializer
     default_init: initializers.Initializer
     contexts: tuple[Context, ...]
+    # Where to draw from instead of the process's stream, so that the ranks of a job draw alike.
+    stream: random._Cursor | None = None
 
 
 def as_contexts(ctx: Contexts) -> tuple[Context, ...]:
@@ -194,9 +197,13 @@ class Parameter:
 
     def _fill(self, plan: _Deferral) -> None:
         assert self._shape is not None
-        with trace.untraced(), cpu():
-            value = backward.zeros(spec_of(self._shape, self._dtype, cpu()))
-            plan.default_init(initializers.InitDesc(self.name, {"__init__": plan.init}), value)
+        token = random._borrowed.set(plan.stream)
+        try:
+            with trace.untraced(), cpu():
+                value = backward.zeros(spec_of(self._shape, self._dtype, cpu()))
+                plan.default_init(initializers.InitDesc(self.name, {"__init__": plan.init}), value)
+        finally:
+            random._borrowed.reset(token)
         self._install(replicate(value, plan.contexts))
 
     def _finish_deferred_init(self) -> None:

@@ -17,8 +17,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import numpy
 
+from opreg import random
 from opreg.core import host, trace
 from opreg.core.array import NDArray
 from opreg.core.context import Shape, cpu
@@ -95,6 +97,7 @@ class _Job:
         self.world: Any = MPI.COMM_WORLD.Dup()  # Apart from the program's own messages.
         self.rank: int = self.world.rank
         self.trainers = itertools.count()
+        self.stream = random._Cursor(0)  # One for all Trainers, or their models would draw alike.
         self._departed: int | None = None
         atexit.register(self._leave)
 
@@ -135,6 +138,17 @@ class Peers:
         # step, for those that are deferred or loaded in between.
         self.meet(f"Trainer() with {len(parameters)} parameters", set())
         self._shared = [None] * len(parameters)
+        self._share_stream()
+
+    def _share_stream(self) -> None:
+        """Have deferred parameters drawn from rank 0's stream: a forward pass cannot meet."""
+        own = random._streams.positions
+        positions = self._job.meet(own.get(cpu(), own[None]))
+        if len(set(positions)) > 1:
+            self._job.stream.position = positions[0]
+            for parameter in self._parameters:
+                if parameter._deferral is not None:
+                    parameter._deferral = attrs.evolve(parameter._deferral, stream=self._job.stream)
 
     def meet(self, call: str, fresh: set[int]) -> set[int]:
         """Check that the ranks agree, share new parameters, and return the union of `fresh`."""
@@ -170,8 +184,9 @@ class Peers:
         if outdated:
             warnings.warn(
                 f"rank {self.rank} computed its first gradient of {outdated[0]!r} from other "
-                "values than rank 0's, which it has now taken. Give deferred shapes, and load "
-                "parameters, before making the Trainer, or seed every rank alike",
+                "values than rank 0's, which it has now taken. Initialize or load parameters "
+                "before making the Trainer, and give in_units if an initializer does not draw "
+                "from opreg.random",
                 stacklevel=6,
             )
 

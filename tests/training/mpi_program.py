@@ -8,6 +8,8 @@ import numpy
 import opreg
 from opreg import autograd, gluon
 
+JOBS = ("plain", "empty batches", "clipped", "accumulated", "deferred", "seeded apart", "resumed")
+
 
 def model(width=3, deferred=False):
     net = gluon.nn.HybridSequential()
@@ -33,9 +35,9 @@ def train(rank, ranks, kvstore, folder):
     """Run several jobs in batches of 6 and 2 rows, and return the weights of each."""
     rows = numpy.random.default_rng(0).normal(size=(8, 2))
     results = {}
-    for job in ("plain", "empty batches", "clipped", "accumulated", "deferred", "resumed"):
+    for job in JOBS:
         opreg.random.seed(0 if job == "deferred" else rank)
-        net = model(deferred=job == "deferred")
+        net = model(deferred=job in ("deferred", "seeded apart"))
         if job == "accumulated":
             net.collect_params().setattr("grad_req", "add")
         trainer = gluon.Trainer(net.collect_params(), "adam", {"learning_rate": 0.1}, kvstore)
@@ -64,6 +66,14 @@ def train(rank, ranks, kvstore, folder):
     return results
 
 
+def set_late(rank):
+    net = model()
+    trainer = gluon.Trainer(net.collect_params(), "sgd", kvstore="mpi")
+    net[1].bias.set_data([rank])
+    backward(net, opreg.np.ones((2, 2), dtype="float64"))
+    trainer.step(4)
+
+
 def fail(rank, how):
     odd = rank == 1
     if odd and how == "raises early":
@@ -88,5 +98,7 @@ if __name__ == "__main__":
     if scenario == "train":
         gluon._trainer_mpi.BUCKET_BYTES = 40  # Buckets that start and end inside a gradient.
         numpy.savez(folder / f"rank{rank}.npz", **train(rank, ranks, "mpi", folder))
+    elif scenario == "set late":
+        set_late(rank)
     else:
         fail(rank, scenario)

@@ -41,6 +41,14 @@ def test_three_ranks_end_with_the_weights_of_one_process(tmp_path):
 
 
 @needs_mpi
+def test_a_rank_warns_if_its_first_gradient_came_from_other_weights(tmp_path):
+    job = launch(2, "set late", tmp_path)
+    assert job.returncode == 0, job.stderr
+    assert "rank 1 computed its first gradient of 'dense1_bias' from other values" in job.stderr
+    assert "rank 0 computed" not in job.stderr
+
+
+@needs_mpi
 @pytest.mark.parametrize(
     ("scenario", "message"),
     [
