@@ -3,7 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
-from opreg import autograd, backend, errors, extend, rules
+from opreg import _absent, autograd, backend, errors, extend, rules
+from opreg.base import MXNetError
 from opreg.core.array import NDArray
 from opreg.core.context import Context, cpu, current_context, gpu
 from opreg.core.kernels import host_fallback
@@ -17,13 +18,16 @@ __version__ = "0.1.0"
 __all__ = [
     "CachedOp",
     "Context",
+    "MXNetError",
     "NDArray",
     "Op",
     "autograd",
     "backend",
+    "base",
     "codegen",
     "composite",
     "conformance",
+    "context",
     "cpu",
     "current_context",
     "errors",
@@ -35,10 +39,12 @@ __all__ = [
     "hookimpl",
     "host_fallback",
     "init",
+    "initializer",
     "list_ops",
     "lr_scheduler",
     "metric",
     "nd",
+    "ndarray",
     "np",
     "num_gpus",
     "optimizer",
@@ -48,33 +54,39 @@ __all__ = [
     "register",
     "rules",
     "sym",
+    "symbol",
+    "test_utils",
 ]
 
 if _typing.TYPE_CHECKING:
     from opreg import (
+        base,
         codegen,
         conformance,
+        context,
         gluon,
         init,
+        initializer,
         lr_scheduler,
         metric,
         nd,
+        ndarray,
         np,
         optimizer,
         random,
         sym,
+        symbol,
+        test_utils,
     )
     from opreg.graph.cached_op import CachedOp
 else:
-    # MXNet's long names for its modules.
-    _ALIASES = {"initializer": "init", "ndarray": "nd", "symbol": "sym"}
 
     def __getattr__(name):
         if name == "CachedOp":
             return _importlib.import_module("opreg.graph.cached_op").CachedOp
-        if name in __all__ or name in _ALIASES:
-            return _importlib.import_module(f"opreg.{_ALIASES.get(name, name)}")
-        raise AttributeError(f"module 'opreg' has no attribute {name!r}")
+        if name in __all__:
+            return _importlib.import_module(f"opreg.{name}")
+        raise _absent.missing("module 'opreg'", name)
 
     def __dir__():
         return __all__

@@ -1,5 +1,8 @@
 """Neural networks: blocks, layers, losses and training."""
 
+import typing as _typing
+
+from opreg import _absent
 from opreg.gluon import data, loss, nn, rnn, utils
 from opreg.gluon._block import Block
 from opreg.gluon._hybrid import HybridBlock
@@ -27,3 +30,8 @@ __all__ = [
     "rnn",
     "utils",
 ]
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        raise _absent.missing(f"module {__name__!r}", name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from opreg import nd
+from opreg import _absent, nd
 from opreg.core.context import current_context
 from opreg.gluon import _inference
 from opreg.gluon._block import Block
@@ -20,6 +20,7 @@ class HybridBlock(Block):
     """
 
     _cached_op: CachedOp | None = None
+    export = _absent.Absent()
 
     @property
     def cached_op(self) -> CachedOp | None:

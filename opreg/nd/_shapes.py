@@ -122,8 +122,8 @@ def broadcast_like(
 
 @spelling
 def concat(*data: NDArray, dim: int = 1) -> NDArray:
-    """Join arrays along an existing axis; by default, axis 1."""
-    return np.concat(data, axis=dim)
+    """Join arrays along an existing axis; by default, axis 1. A 0-d array counts as shape (1,)."""
+    return np.concat([x if x.ndim else x.reshape(1) for x in data], axis=dim)
 
 
 def concatenate(arrays: Sequence[NDArray], axis: int = 0) -> NDArray:

@@ -117,6 +117,7 @@ nd.broadcast_to(r, (3, 0)) + r.broadcast_like(m) + nd.broadcast_axis(r, axis=0, 
 nd.broadcast_like(r, t, lhs_axes=(0,), rhs_axes=(1,))
 nd.concat(m, n)
 nd.concat(m, r, dim=0)
+nd.concat(m.sum(), m.mean(), dim=0)
 nd.stack(m, n, axis=1)
 nd.split(t, num_outputs=3, squeeze_axis=True)
 t.split(2, axis=-1)

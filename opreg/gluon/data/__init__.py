@@ -1,5 +1,6 @@
 """Datasets, and loading them in batches."""
 
+from opreg.gluon.data import vision
 from opreg.gluon.data._datasets import ArrayDataset, Dataset, SimpleDataset
 from opreg.gluon.data._loader import DataLoader
 from opreg.gluon.data._samplers import BatchSampler, RandomSampler, Sampler, SequentialSampler
@@ -13,4 +14,5 @@ __all__ = [
     "Sampler",
     "SequentialSampler",
     "SimpleDataset",
+    "vision",
 ]

@@ -1,0 +1,7 @@
+"""The error that MXNet programs catch, for instance to find out whether there is a GPU."""
+
+from opreg.core.errors import OpregError
+
+__all__ = ["MXNetError"]
+
+MXNetError = OpregError

@@ -1,0 +1,11 @@
+"""MXNet's long name for `opreg.nd`."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from opreg import nd
+
+if TYPE_CHECKING:
+    from opreg.nd import *  # noqa: F403
+
+sys.modules[__name__] = nd

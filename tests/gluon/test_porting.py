@@ -1,0 +1,57 @@
+"""The spellings with which MXNet programs start, and what they are told about missing parts."""
+
+import importlib
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import opreg as mx
+from opreg import gluon, nd
+
+
+@pytest.mark.parametrize(
+    ("long", "short"), [("ndarray", "nd"), ("symbol", "sym"), ("initializer", "init")]
+)
+def test_a_long_name_is_the_same_module(long, short):
+    assert importlib.import_module(f"opreg.{long}") is getattr(mx, long) is getattr(mx, short)
+
+
+def test_a_long_name_can_be_the_first_import():
+    script = "import opreg.ndarray as F; from opreg.ndarray import ones; print(ones is F.ones)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "True\n", done.stderr
+
+
+def test_ways_to_find_the_devices():
+    count = mx.context.num_gpus()
+    assert list(mx.test_utils.list_gpus()) == list(range(count))
+    with pytest.raises(mx.base.MXNetError):
+        nd.zeros(1, ctx=mx.context.gpu(count))
+
+
+def test_reductions_can_be_concatenated():
+    x = nd.array([1, 3])
+    x.attach_grad()
+    with mx.autograd.record():
+        joined = nd.concat(x.sum(), x.mean(), x, dim=0)
+    joined.backward()
+    assert (joined.tolist(), x.grad.tolist()) == ([4, 2, 1, 3], [2.5, 2.5])
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "advice"),
+    [
+        (mx, "io", "DataLoader"),
+        (mx, "mod", "Trainer"),
+        (gluon, "SymbolBlock", "load_parameters"),
+        (gluon.data.vision, "MNIST", "ArrayDataset"),
+        (gluon.nn.Flatten(), "export", "save_parameters"),
+        (gluon, "Blok", "no attribute 'Blok'$"),
+    ],
+)
+def test_a_missing_part_says_what_to_use(owner, name, advice):
+    with pytest.raises(AttributeError, match=advice):
+        getattr(owner, name)
+    assert name not in dict(inspect.getmembers(owner, callable))
