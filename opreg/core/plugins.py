@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
-import sys
+import itertools
 from typing import Any
 
 import attrs
@@ -56,14 +56,16 @@ def owner(entry: importlib.metadata.EntryPoint) -> str:
     return f"plugin {entry.name!r} ({entry.value})"
 
 
-def is_being_imported(entry: importlib.metadata.EntryPoint) -> bool:
-    """Say whether the plugin's own import led here, before its hooks exist."""
-    spec = getattr(sys.modules.get(entry.module), "__spec__", None)
-    return bool(getattr(spec, "_initializing", False))
+def finish_import(entry: importlib.metadata.EntryPoint) -> bool:
+    """Import a plugin, waiting for other threads. Return False if this thread is amid doing so."""
+    for name in itertools.accumulate(entry.module.split("."), "{}.{}".format):
+        if getattr(importlib.import_module(name).__spec__, "_initializing", False):
+            return False
+    return True
 
 
 def contributions(entry: importlib.metadata.EntryPoint) -> list[Any]:
-    """Import one plugin and call its hooks. It gets a manager of its own, to fail alone."""
+    """Call one plugin's hooks. It gets a manager of its own, to fail alone."""
     manager = _Manager(GROUP)
     manager.add_hookspecs(_Hooks)
     manager.register(entry.load(), entry.name)

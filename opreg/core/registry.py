@@ -23,6 +23,7 @@ _lock = threading.RLock()
 _published: dict[tuple[str, str], tuple[Any, str]] = {}
 _plugins: list[plugins.Plugin] = []
 _waiting: list[importlib.metadata.EntryPoint] | None = None
+_in_hooks: list[importlib.metadata.EntryPoint] = []
 _loaded = False
 _devices: dict[Context, Backend] = {}
 
@@ -31,27 +32,40 @@ def _load() -> None:
     global _waiting, _loaded
     if _loaded:
         return
-    with _lock, state.Scope(recording=False, trace=None):
+    with _lock:
         if _waiting is None:
             _waiting = plugins.entry_points()
-        for entry in list(_waiting):
-            # Importing a plugin may call an op, and so come back here.
-            if entry in _waiting and not plugins.is_being_imported(entry):
-                _load_plugin(entry, _waiting)
-        _loaded = not _waiting
+        entries = list(_waiting)
+    with state.Scope(recording=False, trace=None):
+        for entry in entries:
+            _load_plugin(entry, _waiting)
+    _loaded = not _waiting
 
 
 def _load_plugin(
     entry: importlib.metadata.EntryPoint, waiting: list[importlib.metadata.EntryPoint]
 ) -> None:
+    """Load a plugin, unless it was its own import or hook that led here."""
     owner, error = plugins.owner(entry), None
+    # Imported outside the lock, since another thread's import of it may be waiting for the lock.
     try:
-        _publish(plugins.contributions(entry), owner)
+        if entry not in waiting or not plugins.finish_import(entry):
+            return
     except (Exception, SystemExit) as caught:
         error = f"{type(caught).__name__}: {caught}"
-    if entry in waiting:
-        waiting.remove(entry)
+    with _lock:
+        if entry not in waiting or entry in _in_hooks:
+            return
+        _in_hooks.append(entry)
+        try:
+            if error is None:
+                _publish(plugins.contributions(entry), owner)
+        except (Exception, SystemExit) as caught:
+            error = f"{type(caught).__name__}: {caught}"
+        finally:
+            _in_hooks.remove(entry)
         _plugins.append(plugins.Plugin(entry.name, owner, error))
+        waiting.remove(entry)
 
 
 def _keys(item: Any) -> list[tuple[str, str]]:

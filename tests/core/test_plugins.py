@@ -29,16 +29,17 @@ def opreg_operators():
 
 
 def run_with(folder, plugins, script):
-    for name, source in plugins.items():
-        (folder / f"{name}.py").write_text(source)
+    for module, source in plugins.items():
+        (folder / f"{module.replace('.', '/')}.py").write_text(source)
+        name = module.partition(".")[0]
         info = folder / f"{name}-1.dist-info"
         info.mkdir()
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
-        (info / "entry_points.txt").write_text(f"[opreg]\n{name} = {name}\n")
+        (info / "entry_points.txt").write_text(f"[opreg]\n{name} = {module}\n")
     path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, "-c", textwrap.dedent(script)]
     done = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
+        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, timeout=120
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -84,3 +85,30 @@ def test_importing_loads_no_plugin_and_first_calls_may_race(tmp_path):
         print(sum(ThreadPoolExecutor(16).map(first, range(16))), "cupy" in sys.modules)
     """
     assert run_with(tmp_path, {}, script).split() == ["120", "False"]
+
+
+def test_a_hook_may_use_the_registry(tmp_path):
+    source = """
+import opreg
+def opreg_operators():
+    add = opreg.get_op("add")
+    return [opreg.composite("acme.twice")(lambda x: add(x, x))]
+"""
+    script = "import opreg; print(opreg.get_op('acme.twice')(opreg.np.ones(1)).item())"
+    assert run_with(tmp_path, {"acme": source}, script).split() == ["2.0"]
+
+
+def test_a_package_that_calls_an_op_on_import_while_another_thread_loads_plugins(tmp_path):
+    (tmp_path / "acme").mkdir()
+    (tmp_path / "acme" / "__init__.py").write_text("""
+import sys, threading, opreg
+loader = threading.Thread(target=lambda: print("acme.twice" in opreg.list_ops()))
+loader.start()
+while "opreg_ops.plugin" not in sys.modules:
+    loader.join(0.01)
+ONE = opreg.np.ones(1) + 0
+twice = opreg.composite("acme.twice")(lambda x: x * 2)
+""")
+    source = "from acme import twice\ndef opreg_operators(): return [twice]"
+    script = "import acme; acme.loader.join()"
+    assert run_with(tmp_path, {"acme.plugin": source}, script).split() == ["True"]
