@@ -43,7 +43,7 @@ class Ties:
     def __init__(self) -> None:
         self.variable: Variable | None = None
         self.link: Link | None = None
-        self.views: set[weakref.ref[NDArray]] | None = None
+        self.views: dict[int, weakref.ref[NDArray]] | None = None
         self.compute: Callable[[NDArray], NDArray] | None = None
         self.lent: tuple[Buffer, ...] = ()
 

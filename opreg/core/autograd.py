@@ -6,10 +6,12 @@ import threading
 from collections.abc import Sequence
 from typing import Any, overload
 
+import attrs
+
 from opreg.core import backward as engine
 from opreg.core import intrinsics, tape, trace, views
 from opreg.core.array import NDArray, alias, defer, ties_of, wrap
-from opreg.core.context import Context, Spec, spec_of
+from opreg.core.context import Context, Spec
 from opreg.core.dtypes import is_inexact
 from opreg.core.errors import ArgumentError, AutogradError, ContextError, DTypeError, ShapeError
 from opreg.core.state import Scope, current
@@ -72,7 +74,7 @@ def _check_attachable(array: NDArray, grad_req: str) -> None:
 
 def _attach(array: NDArray, grad: NDArray, grad_req: str) -> tape.Variable:
     variable = variable_of(array)
-    if variable is None:
+    if variable is None or variable is not array._node:
         variable = tape.Variable(array._spec, array._node, grad, grad_req)
         array._node = ties_of(array).variable = variable
     else:  # What is already recorded points at this variable, so it stays.
@@ -81,25 +83,30 @@ def _attach(array: NDArray, grad: NDArray, grad_req: str) -> tape.Variable:
     return variable
 
 
-def _later(spec: Spec, make: Any) -> NDArray:
-    """Return an array that is computed only if it is read before it is overwritten."""
-    if current().trace is not None:
-        with Scope(recording=False):
-            return make()  # type: ignore[no-any-return]
+@attrs.frozen(eq=False)
+class _Unread:
+    """Computes a gradient when it is first read: `origin` on its own context, or else zeros."""
 
-    def compute(_: NDArray) -> Any:
+    origin: NDArray | None
+
+    def __call__(self, grad: NDArray) -> NDArray:
+        origin = self.origin
         with trace.untraced():
-            return make()
+            if origin is None:
+                return engine.zeros(grad._spec)
+            return intrinsics.transfer(origin, source=origin.context, target=grad.context)
 
-    array = wrap(None, spec)
-    defer(array, compute)
-    return array
+    def on(self, spec: Spec) -> NDArray:
+        grad = wrap(None, spec)
+        defer(grad, self)
+        return grad
 
 
 def attach_grad(array: NDArray, grad_req: str) -> None:
     _check_attachable(array, grad_req)
     spec = array._spec
-    _attach(array, _later(spec, lambda: engine.zeros(spec)), grad_req)
+    is_real = current().trace is None
+    _attach(array, _Unread(None).on(spec) if is_real else engine.zeros(spec), grad_req)
 
 
 def drop_grad(array: NDArray) -> None:
@@ -135,16 +142,15 @@ def mark_variables(
 
 
 def move(array: NDArray, ctx: Context, copy_grad: bool) -> NDArray:
-    source = array.context
-    moved = intrinsics.transfer(array, source=source, target=ctx)
+    moved = intrinsics.transfer(array, source=array.context, target=ctx)
     variable = variable_of(array)
     if variable is None or not copy_grad or current().trace is not None:
         return moved
     # A snapshot: the gradient as it is now comes along, whenever it is first read.
-    old = alias(variable.grad, None)
-    spec = spec_of(array.shape, array.dtype, ctx)
-    grad = _later(spec, lambda: intrinsics.transfer(old, source=source, target=ctx))
-    attached = _attach(moved, grad, variable.grad_req)
+    unread = ties_of(variable.grad).compute
+    if not isinstance(unread, _Unread):
+        unread = _Unread(alias(variable.grad, None))
+    attached = _attach(moved, unread.on(moved._spec), variable.grad_req)
     attached.fresh, attached.spent = variable.fresh, variable.spent
     return moved
 
@@ -224,9 +230,17 @@ def backward(
             elif result is tape.ZERO:
                 result = engine.zeros(variable.spec)
             updates.append((variable, result))
-        for variable, result in updates:
-            views.write(variable.grad, result)
-            variable.fresh, variable.spent = True, False
+        try:
+            _deliver(updates)
+        except KeyboardInterrupt:  # All of the gradients, or none.
+            _deliver(updates)
+            raise
+
+
+def _deliver(updates: list[tuple[tape.Variable, NDArray]]) -> None:
+    for variable, result in updates:
+        views.write(variable.grad, result)
+        variable.fresh, variable.spent = True, False
 
 
 @overload
@@ -266,6 +280,13 @@ def grad(
             f"grad: variable {targets.index(None)} has no gradient attached; "
             "call attach_grad() on it before recording"
         )
+    active = current().trace
+    if active is not None:
+        for array, target in zip(arrays, targets, strict=True):
+            if isinstance(target, tape.Boundary):
+                active.differentiated.add(target)
+            else:
+                require_local(array, "autograd.grad() for an outside array that was written to")
     with Scope(recording=bool(create_graph)):
         found: dict[Any, Any] = engine.propagate(
             _seeds(heads, head_grads),

@@ -10,6 +10,7 @@ from opreg.core import dispatch, host, state, tape, views
 from opreg.core.array import NDArray, alias, wrap
 from opreg.core.context import Spec, current_context
 from opreg.core.errors import AutogradError
+from opreg.core.layout import Layout
 
 
 def filled(value: int, spec: Spec) -> NDArray:
@@ -44,6 +45,14 @@ class _Pending:
                 earlier = sums[node]
                 sums[node] = grad if earlier is zero else earlier + grad
 
+    def pass_patches(self, window: Any) -> None:
+        """Send a view's patches straight on to its base, so that no whole gradient is made."""
+        patches = self.patches.get(window)
+        if patches and window.parents and not any(isinstance(p.index, Layout) for p in patches):
+            for patch in self.patches.pop(window):
+                moved = tape.Patch(window.layout.sliced(patch.index), patch.value)
+                self.send(window.parents, (moved,))
+
     def send_through(self, port: Any, grad: Any) -> None:
         owner = port.parents[0]
         if owner not in self.sums:
@@ -72,7 +81,7 @@ def propagate(
     pending.send([node for node, _ in seeds], [grad for _, grad in seeds])
     sums, patches, queue, zero = pending.sums, pending.patches, pending.queue, tape.ZERO
     goals = None if targets is None else {node for node in targets if node is not None}
-    useful = None if goals is None else _leading_to(goals, sums, stop_at_targets)
+    useful = None if goals is None else leading_to(goals, sums, stop_at_targets)
     found: dict[tape.Node, Any] = {}
     outer = now = state.current()
     default = current_context()
@@ -80,6 +89,8 @@ def propagate(
         while queue:
             node = heapq.heappop(queue)[1]
             grad, parents, spec = sums.pop(node), node.parents, node.spec
+            if patches and node.__class__ is tape.Window and node not in (goals or ()):
+                pending.pass_patches(node)
             if patches and node in patches:
                 grad = grad if grad is zero else alias(grad, grad._node)
                 grad = _patched(grad, patches.pop(node), spec)
@@ -121,7 +132,7 @@ def propagate(
     return found
 
 
-def _leading_to(goals: set[tape.Node], starts: Iterable[tape.Node], stop: bool) -> set[tape.Node]:
+def leading_to(goals: set[tape.Node], starts: Iterable[tape.Node], stop: bool) -> set[tape.Node]:
     """Find the nodes with a goal behind them. A freed node may hide one, so it counts."""
     oldest = max((goal.rank for goal in goals), default=0)
     seen, stack = set(starts), list(starts)
@@ -147,7 +158,10 @@ def _patched(grad: Any, patches: list[tape.Patch], spec: Spec) -> NDArray:
         grad = zeros(spec)
         views.write_index(grad, first.index, first.value)
     for patch in patches:
-        total = dispatch.call("slice", grad, index=patch.index) + patch.value
+        if isinstance(patch.index, Layout):
+            total = dispatch.call("strided", grad, **patch.index._asdict()) + patch.value
+        else:
+            total = dispatch.call("slice", grad, index=patch.index) + patch.value
         views.write_index(grad, patch.index, total)
     result: NDArray = grad
     return result
@@ -157,6 +171,8 @@ def _tiled(patches: list[tape.Patch], spec: Spec) -> NDArray | None:
     """Concatenate patches that cover one axis exactly, as those of a split or an unstack do."""
     pieces = []
     for patch in patches:
+        if isinstance(patch.index, Layout):
+            return None
         box = [e if isinstance(e, tuple) else (e, 1, 1) for e in patch.index if e is not None]
         cut = [axis for axis, size in enumerate(spec.shape) if box[axis] != (0, size, 1)]
         if len(cut) != 1 or box[cut[0]][2] != 1:

@@ -10,10 +10,11 @@ import numpy
 from opreg.core import dispatch, host, views
 from opreg.core.array import NDArray
 from opreg.core.context import Shape
-from opreg.core.dtypes import INT64, as_scalar, loses_kind
+from opreg.core.dtypes import INT64, as_scalar, kind, loses_kind
 from opreg.core.errors import ContextError, DTypeError, IndexingError, ShapeError
 from opreg.core.layout import Layout, basic_index
 from opreg.core.rules import broadcast
+from opreg.core.state import current
 
 _ADVANCED = (NDArray, numpy.ndarray, list, tuple, range, bool, numpy.bool_)
 
@@ -30,13 +31,24 @@ def get_item(array: NDArray, key: Any) -> NDArray:
 def set_item(array: NDArray, key: Any, value: Any) -> None:
     entries = key if isinstance(key, tuple) else (key,)
     value = _as_value(array, value)
-    if any(isinstance(entry, _ADVANCED) for entry in entries):
+    if any(isinstance(entry, _ADVANCED) and not _is_position(array, entry) for entry in entries):
         pattern, indices = _split(array, entries)
         views.write(array, dispatch.call("index_put", array, value, *indices, pattern=pattern))
     else:
+        entries = tuple([int(x) if isinstance(x, NDArray) else x for x in entries])
         index = basic_index(entries, array.shape)
         shape = Layout.whole(array.shape).sliced(index).shape
         views.write_index(array, index, _spread(value, shape))
+
+
+def _is_position(array: NDArray, entry: Any) -> bool:
+    """Say whether an entry is one integer that can be read now, so that a row costs a row."""
+    return (
+        isinstance(entry, NDArray)
+        and (entry.shape, entry.context) == ((), array.context)
+        and kind(entry.dtype) in "iu"
+        and current().trace is None
+    )
 
 
 def update(array: NDArray, result: NDArray, symbol: str) -> None:

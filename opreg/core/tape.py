@@ -15,7 +15,7 @@ from opreg.core.backend import Buffer
 from opreg.core.context import Spec
 from opreg.core.dtypes import is_inexact
 from opreg.core.errors import AutogradError
-from opreg.core.layout import Index
+from opreg.core.layout import Index, Layout
 from opreg.core.state import Scope, current
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ ZERO = Zero.ZERO
 class Patch:
     """A gradient that is `value` at a basic index and zero elsewhere, so a row costs a row."""
 
-    index: Index
+    index: Index | Layout
     value: NDArray
 
 
@@ -97,6 +97,19 @@ class Blocked(Node):
 
     def backward(self, grad: Any, wanted: Sequence[object]) -> Sequence[Cotangent]:
         return [ZERO] * len(wanted)
+
+
+class Window(Node):
+    """A view that has read its base again after a recorded write."""
+
+    __slots__ = ("layout",)
+
+    def __init__(self, spec: Spec, base: Node, layout: Layout) -> None:
+        super().__init__(spec, (base,))
+        self.layout = layout
+
+    def backward(self, grad: Any, wanted: Sequence[object]) -> Sequence[Cotangent]:
+        return (Patch(self.layout, grad),)
 
 
 class Variable(Node):

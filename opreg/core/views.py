@@ -49,8 +49,9 @@ def tie(view: NDArray, base: NDArray, layout: Layout) -> NDArray:
 def _enrol(view: NDArray, base: NDArray) -> None:
     ties = ties_of(base)
     if ties.views is None:
-        ties.views = set()
-    ties.views.add(weakref.ref(view, ties.views.discard))
+        ties.views = {}
+    # By id, since references compare as their arrays do.
+    ties.views[id(view)] = weakref.ref(view, partial(ties.views.pop, id(view)))
 
 
 def sliced(array: NDArray, index: Index) -> NDArray:
@@ -78,7 +79,7 @@ def _expire_views(base: NDArray) -> None:
     while bases:
         ties = bases.pop()._ties
         while ties is not None and ties.views:
-            view = ties.views.pop()()
+            view = ties.views.popitem()[1]()
             if view is not None:
                 defer(view, partial(_refreshed, view._node))
                 bases.append(view)
@@ -88,20 +89,27 @@ def _refreshed(node: tape.Node | None, view: NDArray) -> NDArray:
     ties = ties_of(view)
     assert ties.link is not None
     base, layout, seen = ties.link
-    # Only a recorded write changes what the view's gradient flows through.
-    rerecord = base._node is not seen and ties.variable is None
     active = current().trace if isinstance(base._buf, trace.Value) else None
-    with Scope(recording=rerecord, trace=active):
+    with Scope(recording=False, trace=active):
         value = dispatch.call("strided", base, **layout._asdict())
-    ties.link = Link(base, layout, base._node)
+    # Only a recorded write changes what the view's gradient flows through.
+    latest = base._node
+    only_attached = node is None and latest.__class__ is tape.Variable
+    if latest is not seen and ties.variable is None and not only_attached:
+        node = latest and tape.Window(view._spec, latest, layout)
+    ties.link = Link(base, layout, latest)
     _enrol(view, base)
-    return value if rerecord else alias(value, node)
+    return alias(value, node)
 
 
-def write_index(array: NDArray, index: Index, value: NDArray) -> None:
-    """Write a value of the right shape, dtype and context at a basic index."""
-    base, layout = place_of(trace.lift(array))
-    _write(base, _sliced(layout, index), value)
+def write_index(array: NDArray, index: Index | Layout, value: NDArray) -> None:
+    """Write a value of the right shape, dtype and context at a basic index or a layout."""
+    array = trace.lift(array)
+    if isinstance(index, Layout):
+        _write(array, index, value)
+    else:
+        base, layout = place_of(array)
+        _write(base, _sliced(layout, index), value)
 
 
 def write_strided(array: NDArray, layout: Layout, value: NDArray) -> None:
@@ -111,7 +119,7 @@ def write_strided(array: NDArray, layout: Layout, value: NDArray) -> None:
     if found.shape != layout.shape:
         raise ShapeError(f"write_strided: the value has shape {found.shape}, not {layout.shape}")
     resolve.resolve(builtin["strided_update"], (spec, found), attributes)  # Its rules guard memory.
-    _write(trace.lift(array), layout, value)
+    write_index(array, layout, value)
 
 
 def write(array: NDArray, value: NDArray) -> None:
