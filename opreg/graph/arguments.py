@@ -22,6 +22,15 @@ def describe(value: Any, arrays: list[NDArray]) -> Any:
     return freeze(value)
 
 
+def fingerprint(value: Any) -> Any:
+    """Return something that changes if a list or a dict in `value` does."""
+    if isinstance(value, tuple | list):
+        return list(map(fingerprint, value))
+    if isinstance(value, dict):
+        return {key: fingerprint(item) for key, item in value.items()}
+    return id(value) if isinstance(value, NDArray) else freeze(value)
+
+
 def rebuild(value: Any, arrays: Iterator[Any]) -> Any:
     """Copy `value` with its arrays replaced, in the order in which `describe` finds them."""
     if isinstance(value, NDArray):

@@ -86,7 +86,7 @@ class CachedOp:
         if graph is None or not graph.is_current():
             graph = self._trace(signature, (args, kwargs), arrays)
         self._latest = graph
-        if isinstance(graph, _Eager) or graph.is_aliased(arrays):
+        if isinstance(graph, _Eager) or graph.is_entangled(arrays):
             return self._function(*args, **kwargs)
         return graph(arrays)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from types import CellType
 from typing import Any
 
-from opreg.core import autograd, host, views
+from opreg.core import autograd, backward, host, views
 from opreg.core.array import NDArray
 from opreg.core.layout import Layout
 from opreg.core.state import Scope, current
@@ -30,8 +31,11 @@ class Capture:
         shadows = [trace.add_input(x._spec, x._node is not None) for x in arrays]
         args, kwargs = arguments.rebuild(call, iter(shadows))
         returned: list[NDArray] = []
+        given = arguments.fingerprint((args, kwargs))
         with Scope(trace=trace):
             self._template = function(*args, **kwargs)
+            if arguments.fingerprint((args, kwargs)) != given:
+                raise EagerOnlyError("it changes a list or a dict that it was given")
             arguments.describe(self._template, returned)
             outputs = self._collect(trace, [trace.lift(x) for x in returned])
         self._template = arguments.rebuild(self._template, iter(returned))
@@ -42,7 +46,10 @@ class Capture:
             return given + [Terminal(value, None) for value, _ in trace.sources]
 
         self.program = Program(trace, outputs, compile)
+        held = {item: item.shadow._buf for item in trace.inputs}
         whole = self.program.trace_whole_gradient(inputs())
+        if any(item.shadow._buf is not held.get(item, item.value) for item in trace.inputs):
+            raise EagerOnlyError("a gradient rule writes to an array from outside")
         if whole is not None and len(whole.results) != len(inputs()):
             whole = self.program.trace_whole_gradient(inputs())  # A rule captured more arrays.
         self.program.prepare(inputs(), whole)
@@ -53,6 +60,9 @@ class Capture:
         self._sources = [(value.spec, produce) for value, produce in trace.sources]
         self._watched = [*trace.watched.values(), *_watched_cells(function)]
         self._globals = _watched_globals(function)
+        self._differentiated = [
+            position for position, x in enumerate(trace.inputs) if x.node in trace.differentiated
+        ]
         self._in_place = bool(self._writes) and not any(t.node for t in outputs)
         if self._in_place:
             first = len(outputs) - len(self._writes)
@@ -61,24 +71,28 @@ class Capture:
 
     def _collect(self, trace: Trace, returned: list[NDArray]) -> list[Terminal]:
         """Note where each returned array comes from, and list what the program must compute."""
-        positions = {id(item.shadow): position for position, item in enumerate(trace.inputs)}
-        computed: dict[int, int] = {}
+        # An output's number, or for an input, the complement of its position.
+        sources = {id(item.shadow): ~position for position, item in enumerate(trace.inputs)}
         outputs: list[Terminal] = []
-        # An output's number, or for an input returned as it is, the complement of its position.
-        self._returns: list[int] = []
-        self._views: list[tuple[int, int, Layout]] = []
-        for x in returned:
-            if autograd.variable_of(x) is not None:
-                raise EagerOnlyError("returning an array with an attached gradient")
-            if id(x) not in positions and id(x) not in computed:
-                computed[id(x)] = len(outputs)
+
+        def source_of(x: NDArray) -> int:
+            if id(x) not in sources:
+                if autograd.variable_of(x) is not None:
+                    raise EagerOnlyError("it returns an array with an attached gradient")
+                sources[id(x)] = len(outputs)
                 outputs.append(Terminal.of(x))
-            self._returns.append(computed[id(x)] if id(x) in computed else ~positions[id(x)])
-        for x in {id(x): x for x in returned if id(x) in computed}.values():
-            base, layout = views.place_of(x)
-            origin = ~positions[id(base)] if id(base) in positions else computed.get(id(base))
-            if base is not x and origin is not None:
-                self._views.append((computed[id(x)], origin, layout))
+            return sources[id(x)]
+
+        self._returns = list(map(source_of, returned))
+        # A view stays one if the caller can see its elements through some other array.
+        visible = {id(x): x for x in (*returned, *(item.shadow for item in trace.inputs))}
+        sharers = Counter(id(views.root_of(x)) for x in visible.values())
+        self._views: dict[int, tuple[int, Layout]] = {}
+        for x in returned:
+            while sharers[id(views.root_of(x))] > 1 and x._ties and x._ties.link:
+                base, layout, _ = x._ties.link
+                self._views[source_of(x)] = (source_of(base), layout)
+                x = base
         # Writes become outputs. The flag says that the write was recorded.
         self._writes: list[tuple[int, bool]] = []
         for position, item in enumerate(trace.inputs):
@@ -99,17 +113,21 @@ class Capture:
             namespace.get(name) is value for namespace, name, value in self._globals
         )
 
-    def is_aliased(self, arrays: list[NDArray]) -> bool:
-        """Say whether a write would show through another input, which the trace did not see."""
-        if not self._writes:
+    def is_entangled(self, arrays: list[NDArray]) -> bool:
+        """Say whether the inputs are related in a way that matters, which the trace did not see."""
+        if not (self._writes or self._differentiated):
             return False
-        roots = [
-            id(x) if x._ties is None or x._ties.link is None else id(views.root_of(x))
-            for x in (*arrays, *self._captured)
-        ]
-        return len(set(roots)) < len(roots) and any(
-            roots.count(roots[position]) > 1 for position, _ in self._writes
-        )
+        inputs = [*arrays, *self._captured]
+        roots = [x if x._ties is None or x._ties.link is None else views.root_of(x) for x in inputs]
+        ids = list(map(id, roots))
+        shared = Counter(ids) if len(set(ids)) < len(ids) else None
+        for position, _ in self._writes:
+            x, root = inputs[position], roots[position]
+            if shared and shared[id(root)] > 1:
+                return True  # The write would show through another input.
+            if x is not root and current().recording and x._node is None and root._node:
+                return True  # It would change how gradients pass through the rest of the base.
+        return any(_has_other_paths(inputs, position) for position in self._differentiated)
 
     def __call__(self, arrays: list[NDArray]) -> Any:
         arrays += self._captured
@@ -126,7 +144,7 @@ class Capture:
             outputs = self.program(buffers, parents)
             if writes:
                 self._commit(arrays, outputs[-len(writes) :])
-        for position, origin, layout in self._views:
+        for position, (origin, layout) in self._views.items():
             views.tie(
                 outputs[position], outputs[origin] if origin >= 0 else arrays[~origin], layout
             )
@@ -165,6 +183,15 @@ class Capture:
         except KeyboardInterrupt:  # All of the writes, or none.
             finish()
             raise
+
+
+def _has_other_paths(inputs: list[NDArray], position: int) -> bool:
+    """Say whether the gradient for one input also comes by way of the tape outside the graph."""
+    x = inputs[position]
+    target = autograd.variable_of(x) or x._node
+    others = {y._node for i, y in enumerate(inputs) if i != position and y._node is not None}
+    assert target is not None
+    return target is not x._node or bool(others & backward.leading_to({target}, others, False))
 
 
 def _watched_cells(function: Callable[..., Any]) -> list[tuple[CellType, str, NDArray]]:

@@ -287,3 +287,58 @@ def test_flags_and_copies():
     assert copy.deepcopy(opreg.CachedOp(np.exp, [("static_shape", True)]))(np.zeros(1)).item() == 1
     with pytest.raises(errors.ArgumentError, match="static_aloc"):
         opreg.CachedOp(np.exp, {"static_aloc": True})
+
+
+def test_a_gradient_inside_follows_how_the_arguments_are_related_outside(cached):
+    op, x, other = cached(lambda a, b: autograd.grad(a * b, a)), attached([3]), attached([5])
+    with autograd.record():
+        slopes = [op(x, b).item() for b in (other, other * 2, x, x * x)]
+    assert slopes == [5, 10, 6, 27]
+
+
+def test_outputs_that_are_views_of_one_array_stay_so(cached):
+    def function(x):
+        hidden = x * 2
+        return hidden[0], hidden[:, 0], x.T.reshape(-1)
+
+    x = np.ones((2, 2))
+    row, column, flat = cached(function)(x)
+    row[0] = flat[1] = 9
+    assert (column.tolist(), x.tolist()) == ([9, 2], [[1, 1], [9, 1]])
+
+
+@pytest.mark.parametrize(
+    "change", [lambda d: d["xs"].append(d["h"] + 1), lambda d: d.update(h=d["h"] + 1)]
+)
+def test_changes_to_the_lists_and_dicts_given_are_not_lost(change):
+    op, state = opreg.CachedOp(change), {"h": np.ones(1), "xs": []}
+    with pytest.warns(UserWarning, match="changes a list or a dict"):
+        op(state)
+    assert [state["h"], *state["xs"]][-1].item() == 2
+
+
+def test_a_write_made_in_backward_is_not_lost():
+    seen, x = np.zeros(1), attached([1])
+
+    class Spy(autograd.Function):
+        def forward(self, x):
+            return x
+
+        def backward(self, grad):
+            seen[:] = grad
+            return grad
+
+    with pytest.warns(UserWarning, match="gradient rule writes"), autograd.record():
+        y = opreg.CachedOp(lambda x: Spy()(x) * 3)(x)
+    y.backward()
+    assert seen.item() == 3
+
+
+def test_a_recorded_write_through_an_unrecorded_view_spares_the_rest(cached):
+    x, w = attached([1, 2, 3]), attached([5])
+    view = x[:2]
+    with autograd.record():
+        cached(lambda view, w: view.__setitem__(slice(1), w))(view, w)
+        y = x * 2
+    y.backward()
+    assert (x.grad.tolist(), w.grad.item()) == ([0, 2, 2], 2)
