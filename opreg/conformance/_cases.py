@@ -1,37 +1,19 @@
-"""Deriving cases from one example. A case depends on the op, its id and the seed alone."""
+"""Listing an example's cases: which variants run in which dtypes."""
 
 from __future__ import annotations
 
 import inspect
 import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator
 
 import attrs
 import numpy
 
-from opreg.conformance import _definition as definition
-from opreg.conformance import _values as values
 from opreg.conformance import _variants as variants
-from opreg.conformance._values import Array
+from opreg.conformance._example import Case, Example
 from opreg.conformance._variants import Variant
-from opreg.core.backend import REQUIRED_PRIMITIVES
-from opreg.core.context import cpu
-from opreg.core.dtypes import (
-    COMPLEX128,
-    DTYPES,
-    FLOAT32,
-    FLOAT64,
-    DType,
-    as_dtype,
-    is_inexact,
-    kind,
-)
-from opreg.core.op import Op
-
-DTypes: TypeAlias = tuple[DType | None, ...]
+from opreg.core.dtypes import COMPLEX128, DTYPES, DType, as_dtype, is_inexact, kind
 
 _MIXED = (
     *(("float32", "float64"), ("float16", "float32"), ("bfloat16", "float32")),
@@ -39,362 +21,168 @@ _MIXED = (
 )
 _FLOAT_FAMILIES = ("signed", "negative", "grid", "zeros", "wide", "small", "huge", "tiny")
 _THOROUGH_EXAMPLES = 3
-_MOST_ELEMENTS = 2_000_000
-_MOST_CALLS = 400
 
 
-@attrs.frozen(eq=False)
-class Case:
-    """A variant of an example, in some dtypes."""
-
-    example: Example
-    variant: Variant
-    dtypes: DTypes
-    label: str
-    """Names the dtypes: "float32", or "float16+float32" for the first input and the rest."""
-
-    @property
-    def id(self) -> str:
-        return f"{self.example.index}/{self.label}/{self.variant.name}"
-
-
-@attrs.frozen(eq=False)
-class Draw:
-    """A case's inputs. `raw` holds them as they were before a domain function saw them."""
-
-    arrays: list[Any]
-    raw: list[Any]
-
-
-class Example:
-    """One of an op's examples, and what trying out the definition reveals about it."""
-
-    def __init__(self, op: Op[..., Any], index: int) -> None:
-        self.op, self.index = op, index
-        declared = op._examples[index]
-        inputs, attributes = op._signature.bind(declared.inputs, declared.attributes)
-        self.given: list[Any] = [
-            x if x is None or isinstance(x, tuple) else numpy.asarray(x) for x in inputs
-        ]
-        shapes = tuple(getattr(x, "shape", x) for x in self.given)
-        self.base = Variant("example", shapes, attributes, "example")
-        self.given_dtypes: DTypes = tuple(
-            None if x is None else FLOAT32 if isinstance(x, tuple) else as_dtype(x.dtype)
-            for x in self.given
-        )
-        present = {i: dtype for i, dtype in enumerate(self.given_dtypes) if dtype is not None}
-        # The inputs whose dtype varies. The others are structure, such as indices or a mask.
-        self.data = [i for i, dtype in present.items() if is_inexact(dtype)] or [
-            i for i, dtype in present.items() if dtype == next(iter(present.values()))
-        ]
-        self.structure = [i for i in present if i not in self.data]
-        self.is_required = op.is_primitive and op.name in REQUIRED_PRIMITIVES
-        self.span = values.RANGES[0]
-
-    def domain(self, position: int) -> Any:
-        signature = self.op._signature
-        named = position < len(signature.inputs)
-        return self.op._domain.get(
-            signature.inputs[position] if named else signature.variadic or ""
-        )
-
-    def with_dtypes(self, first: DType, rest: DType | None = None) -> DTypes:
-        chosen = {i: first if rest is None or i == self.data[0] else rest for i in self.data}
-        return tuple(chosen.get(i, dtype) for i, dtype in enumerate(self.given_dtypes))
-
-    def case(self, variant: Variant, dtype: DType | None) -> Case:
-        """Make a case in one dtype, or (None) in the example's own."""
-        if dtype is None:
-            return Case(self, variant, self.given_dtypes, "given")
-        return Case(self, variant, self.with_dtypes(dtype), dtype.name)
-
-    def _effort(self, variant: Variant, dtypes: DTypes) -> definition.Effort | None:
-        try:
-            specs = definition.specs_of(variant.shapes, dtypes, cpu())
-            return definition.effort(self.op, specs, variant.attributes)
-        except Exception:
-            return None
-
-    @cached_property
-    def accepted(self) -> list[DType]:
-        return [d for d in DTYPES if self.data and self._effort(self.base, self.with_dtypes(d))]
-
-    @cached_property
-    def main(self) -> list[DType | None]:
-        """The dtypes that every variant runs in. The first is for what is checked only once."""
-        usual: list[DType | None] = [d for d in (FLOAT32, FLOAT64) if d in self.accepted]
-        own = self.given_dtypes[self.data[0]] if self.data else None
-        if own is not None and not is_inexact(own) and own in self.accepted:
-            return [own]
-        others: list[DType | None] = [*self.accepted[-2:]]
-        return usual or others or [None]
-
-    def _try(self, variant: Variant, change: Callable[[list[Any]], list[Any]] = list) -> Any:
-        """Return inputs and the definition's outputs for them, or None if it raises."""
-        case = self.case(variant, self.main[-1])
-        try:
-            arrays = change(self.draw(case, values.generator(0, "trial")).arrays)
-            return arrays, definition.evaluate(self.op, arrays, variant.attributes)
-        except Exception:
-            return None
-
-    def survey(self) -> None:
-        """Find where the definition is finite, for an op that states no domain."""
-        counts = []
-        for self.span in values.RANGES:
-            tried = self._try(self.sample)
-            outputs = [values.widen(out) for out in tried[1]] if tried else []
-            bad = sum(
-                int((~numpy.isfinite(out)).sum()) for out in outputs if out.dtype.kind in "fc"
-            )
-            counts.append(bad if tried else numpy.inf)
-            if not counts[-1]:
-                return
-        self.span = values.RANGES[int(numpy.argmin(counts))]
-
-    @cached_property
-    def sample(self) -> Variant:
-        """A variant with enough elements to meet an op's every branch."""
-        return self._first(variants.odd(self.base)) or self.base.but("odd")
-
-    def _first(self, offers: Iterable[Variant]) -> Variant | None:
-        """Pick the first variant that the op takes at a bearable cost."""
-        dtypes = self.case(self.base, self.main[-1]).dtypes
-        usual = self._effort(self.base, dtypes)
-        most_calls = max(_MOST_CALLS, 2 * usual.calls if usual else 0)
-        for variant in offers:
-            cost = self._effort(variant, dtypes)
-            cheap = cost and cost.elements <= _MOST_ELEMENTS and cost.calls <= most_calls
-            if cheap and self._runs(variant):
-                return variant
-        return None
-
-    def _runs(self, variant: Variant) -> bool:
-        # An elementwise op owes a result for any size, so there an error is a finding.
-        return self.elementwise or self._try(variant) is not None
-
-    @cached_property
-    def elementwise(self) -> bool:
-        """Whether each output element is one function of the inputs' elements at its place."""
-        if not self.data or any(callable(self.domain(i)) for i in range(len(self.given))):
-            return False
-        tried = self._try(self.base.but("trial"))
-        shapes = [shape for shape in self.base.shapes if shape is not None]
-        try:
-            full = numpy.broadcast_shapes(*shapes)
-        except ValueError:
-            return False
-        if not tried or 0 in full or any(out.shape != full for out in tried[1]):
-            return False
-        rng = values.generator(0, "places")
-        pool = [rng.integers(0, tried[1][0].size, shape) for shape in ((61,), (2, 3, 5), (2,))]
-        return all(self._commutes(tried[0], tried[1], full, places) for places in pool)
-
-    def _commutes(self, arrays: list[Any], outputs: list[Array], full: Any, places: Array) -> bool:
-        picked = [x if x is None else numpy.broadcast_to(x, full).ravel()[places] for x in arrays]
-        shapes = tuple(x if x is None else x.shape for x in picked)
-        variant = self.base.but("trial", shapes=shapes)
-        if not self._effort(variant, self.case(variant, self.main[-1]).dtypes):
-            return False
-        tried = self._try(variant, lambda _: picked)
-        return bool(tried) and all(
-            new.shape == places.shape
-            and numpy.allclose(
-                values.widen(new), values.widen(old).ravel()[places], 1e-6, 0, equal_nan=True
-            )
-            for new, old in zip(tried[1], outputs, strict=False)
-        )
-
-    def draw(self, case: Case, rng: values.Random) -> Draw:
-        raw: list[Any] = [
-            self._draw_input(case, position, rng) for position in range(len(self.given))
-        ]
-        arrays = list(raw)
-        for position, (array, dtype) in enumerate(zip(raw, case.dtypes, strict=True)):
-            domain = self.domain(position)
-            if dtype is not None and callable(domain):
-                arrays[position] = values.narrow(values.through(domain, values.widen(array)), dtype)
-        if case.variant.twice:
-            first, second = case.variant.twice
-            arrays[second], raw[second] = arrays[first], raw[first]
-        return Draw(arrays, raw)
-
-    def _draw_input(self, case: Case, position: int, rng: values.Random) -> Array | None:
+def cases(example: Example) -> Iterator[Case]:
+    """List the cases, simplest first."""
+    seen = set()
+    for case in itertools.chain(
+        _typed(example), _shaped(example), _valued(example), _sized(example)
+    ):
         variant = case.variant
-        shape, dtype, given = variant.shapes[position], case.dtypes[position], self.given[position]
-        if shape is None or dtype is None:
-            return None
-        is_data = position in self.data
-        verbatim = variant.values != "other" and variant.name != "odd"
-        family = variant.values
-        # A NaN in every input would leave nothing else to compare.
-        unusual = self.data[:1] if family in ("nan", "inf", "-inf") else self.data
-        array = values.ordinary(rng, given, shape, dtype, self.span, verbatim or not is_data)
-        if family == "stray" and dtype.kind in "iu" and array.size:
-            array.flat[-1] = variant.elements + 3
-        elif family == "edges" and is_data:
-            # Along an axis of its own, so that every combination of two inputs occurs.
-            edges = values.edges(dtype, self.is_required)
-            places = numpy.indices(shape)[self.data.index(position) % len(shape)]
-            array = edges[(places + position // 2) % len(edges)]
-        elif family == "level":
-            if is_data and isinstance(given, tuple) and is_inexact(dtype) and self.span[0] < 1:
-                array = values.unusual(rng, family, array, dtype, self.is_required)
-        elif family not in ("ordinary", "other", "stray") and position in unusual:
-            array = values.unusual(rng, family, array, dtype, self.is_required)
-        domain = self.domain(position)
-        if isinstance(domain, tuple):
-            array = values.confine(rng, array, domain, dtype)
-        if variant.layout == "expanded" and is_data and array.size:
-            array = numpy.broadcast_to(array[:1] if array.ndim else array, shape)
-        return values.narrow(array, dtype)
+        key = (case.dtypes, variant.shapes, repr(variant.attributes), variant.values)
+        if (*key, variant.layout, variant.twice) not in seen or variant.name == "odd":
+            seen.add((*key, variant.layout, variant.twice))
+            yield case
 
-    def cases(self) -> Iterator[Case]:
-        """List the cases, simplest first."""
-        seen = set()
-        for case in itertools.chain(self._typed(), self._shaped(), self._valued(), self._sized()):
-            variant = case.variant
-            key = (case.dtypes, variant.shapes, repr(variant.attributes), variant.values)
-            if (*key, variant.layout, variant.twice) not in seen or variant.name == "odd":
-                seen.add((*key, variant.layout, variant.twice))
-                yield case
 
-    def _typed(self) -> Iterator[Case]:
-        others = [d for d in DTYPES if d not in self.main] if self.data else []
-        yield from (self.case(self.base, dtype) for dtype in (*self.main, *others, None))
-        for pair in _MIXED if len(self.data) > 1 and self.index < _THOROUGH_EXAMPLES else ():
-            for first, rest in (pair, pair[::-1]):
-                dtypes = self.with_dtypes(as_dtype(first), as_dtype(rest))
-                yield Case(self, self.base.but("mixed"), dtypes, f"{first}+{rest}")
-        main = self.case(self.base, self.main[0])
-        for name in ("int32", "int64", "uint8"):
-            changed = {
-                i: as_dtype(name)
-                for i in self.structure
-                if self.given[i].dtype.kind in "iu"
-                and numpy.array_equal(self.given[i], self.given[i].astype(name))
-            }
-            dtypes = tuple(changed.get(i, dtype) for i, dtype in enumerate(main.dtypes))
-            yield Case(self, self.base.but("indices", guess=True), dtypes, f"{main.label}+{name}")
-        thorough = self.index < _THOROUGH_EXAMPLES and self.accepted
-        yield from (self.case(self.sample, d) for d in (self.accepted if thorough else self.main))
-
-    def _spread(self, variant: Variant) -> Iterator[Case]:
-        """Run a variant in the main dtypes and one more, which differs from variant to variant."""
-        if self.index:
-            if self.index < _THOROUGH_EXAMPLES or not variant.name.startswith(
-                ("broadcast", "size")
-            ):
-                yield self.case(variant, self.main[-1])
-            return
-        yield from (self.case(variant, dtype) for dtype in self.main)
-        others = [d for d in self.accepted if d not in self.main]
-        if others:
-            turn = zlib.crc32(variant.name.encode()) + self.index
-            yield self.case(variant, others[turn % len(others)])
-
-    def _shaped(self) -> Iterator[Case]:
-        base, signature = self.base, self.op._signature
-        defaults = {
-            name: value
-            for name, value in signature.attributes.items()
-            if value is not inspect.Parameter.empty
+def _typed(example: Example) -> Iterator[Case]:
+    # Later examples add attributes rather than dtypes, so one of each kind will do.
+    every = example.index < _THOROUGH_EXAMPLES or example.is_required or len(example.accepted) < 4
+    tried = DTYPES if every else tuple(map(as_dtype, ("float16", "complex128", "int32")))
+    others = [d for d in tried if d not in example.main] if example.data else []
+    yield from (example.case(example.base, dtype) for dtype in (*example.main, *others, None))
+    for pair in _MIXED if len(example.data) > 1 and example.index < _THOROUGH_EXAMPLES else ():
+        for first, rest in (pair, pair[::-1]):
+            mixed = example.with_dtypes(as_dtype(first), as_dtype(rest))
+            yield Case(example, example.base.but("mixed"), mixed, f"{first}+{rest}")
+    main = example.case(example.base, example.main[0])
+    for name in ("int32", "int64", "uint8"):
+        changed = {
+            i: as_dtype(name)
+            for i in example.structure
+            if example.given[i].dtype.kind in "iu"
+            and numpy.array_equal(example.given[i], example.given[i].astype(name))
         }
-        found = [
-            *variants.degenerate(base, self.elementwise),
-            *variants.broadcasts(base, self.elementwise),
-            *map(self._with_equivalent, variants.other_attributes(base, defaults)),
-            *(base.but(name, layout=name, group="layout") for name in variants.LAYOUTS),
-        ]
-        for first, second in itertools.combinations(self.data[:3], 2):
-            alike = base.shapes[first] == base.shapes[second]
-            if alike and self.domain(first) == self.domain(second):
-                found.append(
-                    base.but(f"twice{first}{second}", twice=(first, second), group="layout")
-                )
-        for variant in found:
-            yield from self._spread(variant)
-        for position, name in enumerate(signature.inputs):
-            if name in signature.optional and base.shapes[position] is not None:
-                shapes = tuple(None if i == position else s for i, s in enumerate(base.shapes))
-                variant = base.but(f"without-{name}", shapes=shapes, guess=True)
-                for case in self._spread(variant):
-                    dtypes = tuple(None if i == position else d for i, d in enumerate(case.dtypes))
-                    yield attrs.evolve(case, dtypes=dtypes)
+        dtypes = tuple(changed.get(i, dtype) for i, dtype in enumerate(main.dtypes))
+        yield Case(example, example.base.but("indices", guess=True), dtypes, f"{main.label}+{name}")
+    thorough = example.accepted and (not example.index or example.is_required)
+    yield from (
+        example.case(example.sample, d) for d in (example.accepted if thorough else example.main)
+    )
 
-    def _with_equivalent(self, variant: Variant) -> Variant:
-        """Keep the claim that axis -1 is the last input axis only where it must be so."""
-        if variant.equivalent is None:
-            return variant
-        rank = variant.rank
-        (name,) = (
-            n for n, value in variant.equivalent.items() if value is not variant.attributes[n]
+
+def _spread(example: Example, variant: Variant) -> Iterator[Case]:
+    """Run a variant in the main dtypes and one more, which differs from variant to variant."""
+    if example.index:
+        if example.index < _THOROUGH_EXAMPLES or not variant.name.startswith(("broadcast", "size")):
+            yield example.case(variant, example.main[-1])
+        return
+    yield from (example.case(variant, dtype) for dtype in example.main)
+    others = [d for d in example.accepted if d not in example.main]
+    if others:
+        turn = zlib.crc32(variant.name.encode()) + example.index
+        yield example.case(variant, others[turn % len(others)])
+
+
+def _shaped(example: Example) -> Iterator[Case]:
+    base, signature = example.base, example.op._signature
+    defaults = {
+        name: value
+        for name, value in signature.attributes.items()
+        if value is not inspect.Parameter.empty
+    }
+    found = [
+        *variants.degenerate(base, example.elementwise),
+        *variants.broadcasts(base, example.elementwise),
+        *(_with_equivalent(example, v) for v in variants.other_attributes(base, defaults)),
+        *(base.but(name, layout=name, group="layout") for name in variants.LAYOUTS),
+    ]
+    for first, second in itertools.combinations(example.data[:3], 2):
+        alike = base.shapes[first] == base.shapes[second]
+        if alike and example.domain(first) == example.domain(second):
+            found.append(base.but(f"twice{first}{second}", twice=(first, second), group="layout"))
+    for variant in found:
+        yield from _spread(example, variant)
+    for position, name in enumerate(signature.inputs):
+        if name in signature.optional and base.shapes[position] is not None:
+            shapes = tuple(None if i == position else s for i, s in enumerate(base.shapes))
+            variant = base.but(f"without-{name}", shapes=shapes, guess=True)
+            for case in _spread(example, variant):
+                dtypes = tuple(None if i == position else d for i, d in enumerate(case.dtypes))
+                yield attrs.evolve(case, dtypes=dtypes)
+
+
+def _with_equivalent(example: Example, variant: Variant) -> Variant:
+    """Keep the claim that axis -1 is the last input axis only where it must be so."""
+    if variant.equivalent is None:
+        return variant
+    rank = variant.rank
+    (name,) = (n for n, value in variant.equivalent.items() if value is not variant.attributes[n])
+    beyond = variant.but("trial", attributes={**variant.attributes, name: rank})
+    uniform = all(shape is None or len(shape) == rank for shape in variant.shapes)
+    # An op such as stack has one more place for an axis, and counts back from that.
+    if uniform and example.attempt(beyond) is None:
+        return variant
+    return attrs.evolve(variant, equivalent=None)
+
+
+def _valued(example: Example) -> Iterator[Case]:
+    thorough = example.index < _THOROUGH_EXAMPLES
+    main = [d for d in example.main if d is not None]
+    first = not example.index or example.is_required
+    dtypes = example.accepted if first else main if thorough else main[:1]
+    floats = [d for d in dtypes if kind(d) == "f"]
+    # Whole numbers in an example may be indices or counts, which huge values are not.
+    free = example.elementwise or all(
+        isinstance(example.given[i], tuple) or is_inexact(example.given[i].dtype)
+        for i in example.data
+    )
+
+    def family(
+        name: str, dtypes: Iterable[DType], shaped: Variant = example.base
+    ) -> Iterator[Case]:
+        variant = shaped.but(name, values=name, group="values")
+        return (example.case(variant, dtype) for dtype in dtypes)
+
+    if any(d is not None and d.kind in "iu" for d in example.given_dtypes):
+        yield example.case(
+            example.base.but("stray", values="stray", group="values"), example.main[0]
         )
-        beyond = variant.but("trial", attributes={**variant.attributes, name: rank})
-        uniform = all(shape is None or len(shape) == rank for shape in variant.shapes)
-        # An op such as stack has one more place for an axis, and counts back from that.
-        if uniform and self._try(beyond) is None:
-            return variant
-        return attrs.evolve(variant, equivalent=None)
+    if not free:
+        return
+    roomy = example.sample if example.sample.elements <= 300 else example.base
+    for name in _FLOAT_FAMILIES:
+        yield from family(name, floats, example.base if name == "zeros" else roomy)
+    for name in ("signed", "grid"):
+        yield from family(name, [d for d in dtypes if d == COMPLEX128], roomy)
+    if example.elementwise:
+        square = example.base.reshaped("", lambda _: (21, 21) if len(example.data) > 1 else (21,))
+        yield from family("edges", [d for d in dtypes if d.kind != "c"], square)
+        return
+    for name in ("zero", "offset", "nan", "inf", "-inf"):
+        yield from family(name, floats)
+    yield from family("limits", [d for d in dtypes if d.kind in "iu"], roomy)
+    if example.op._exact:
+        yield from family("limits", floats, roomy)
 
-    def _valued(self) -> Iterator[Case]:
-        thorough = self.index < _THOROUGH_EXAMPLES
-        main = [d for d in self.main if d is not None]
-        first = not self.index or self.is_required
-        dtypes = self.accepted if first else main if thorough else main[:1]
-        floats = [d for d in dtypes if kind(d) == "f"]
-        # Whole numbers in an example may be indices or counts, which huge values are not.
-        free = self.elementwise or all(
-            isinstance(self.given[i], tuple) or is_inexact(self.given[i].dtype) for i in self.data
+
+def _sized(example: Example) -> Iterator[Case]:
+    if example.index >= _THOROUGH_EXAMPLES:
+        return
+    base = example.base
+    if example.elementwise and not base.sizes:
+        base = base.reshaped("", lambda _: (3, 4))
+    elements = 1_200 if base.is_square else 9_000
+    if example.elementwise or example.is_required:
+        elements = 70_000
+    large = example.first(variants.large(base, elements))
+    if large:
+        yield from (
+            example.case(large, dtype) for dtype in example.main[-1 if example.index else 0 :]
         )
-
-        def family(
-            name: str, dtypes: Iterable[DType], shaped: Variant = self.base
-        ) -> Iterator[Case]:
-            variant = shaped.but(name, values=name, group="values")
-            return (self.case(variant, dtype) for dtype in dtypes)
-
-        if any(d is not None and d.kind in "iu" for d in self.given_dtypes):
-            yield self.case(self.base.but("stray", values="stray", group="values"), self.main[0])
-        if not free:
-            return
-        roomy = self.sample if self.sample.elements <= 300 else self.base
-        for name in _FLOAT_FAMILIES:
-            yield from family(name, floats, self.base if name == "zeros" else roomy)
-        for name in ("signed", "grid"):
-            yield from family(name, [d for d in dtypes if d == COMPLEX128], roomy)
-        if self.elementwise:
-            square = self.base.reshaped("", lambda _: (21, 21) if len(self.data) > 1 else (21,))
-            yield from family("edges", [d for d in dtypes if d.kind != "c"], square)
-            return
-        for name in ("zero", "offset", "nan", "inf", "-inf"):
-            yield from family(name, floats)
-        yield from family("limits", [d for d in dtypes if d.kind in "iu"], roomy)
-        if self.op._exact:
-            yield from family("limits", floats, roomy)
-
-    def _sized(self) -> Iterator[Case]:
-        if self.index >= _THOROUGH_EXAMPLES:
-            return
-        base = self.base
-        if self.elementwise and not base.sizes:
-            base = base.reshaped("", lambda _: (3, 4))
-        elements = 70_000 if self.elementwise or self.is_required else 9_000
-        large = self._first(variants.large(base, elements))
-        if large:
-            yield from (self.case(large, dtype) for dtype in self.main[-1 if self.index else 0 :])
-        if self.index and not self.is_required:
-            return
-        halves = [d for d in self.accepted if kind(d) == "f" and d.itemsize == 2]
-        integers = [d for d in self.accepted if d.kind == "i"][:1]
-        if large and self.elementwise:
-            yield from (self.case(large, dtype) for dtype in (*halves[:1], *integers))
-            turned = large.but("large-transposed", layout="transposed", group="layout")
-            yield self.case(turned, self.main[0])
-        aligned = self._first(variants.aligned(base))
-        if aligned:
-            yield from (self.case(aligned, dtype) for dtype in (*self.main, *halves))
-        for size in base.sizes[: 1 if self.elementwise else 3]:
-            long = self._first(variants.long(base, size))
-            if long:
-                yield from (self.case(long, d) for d in (*self.main, *halves, *integers))
+    if example.index and not example.is_required:
+        return
+    halves = [d for d in example.accepted if kind(d) == "f" and d.itemsize == 2]
+    integers = [d for d in example.accepted if d.kind == "i"][:1]
+    if large and example.elementwise:
+        yield from (example.case(large, dtype) for dtype in (*halves[:1], *integers))
+        turned = large.but("large-transposed", layout="transposed", group="layout")
+        yield example.case(turned, example.main[0])
+    aligned = example.first(variants.aligned(base))
+    if aligned:
+        yield from (example.case(aligned, dtype) for dtype in (*example.main, *halves))
+    for size in base.sizes[: 1 if example.elementwise else 3]:
+        long = example.first(variants.long(base, size))
+        if long:
+            yield from (example.case(long, d) for d in (*example.main, *halves, *integers))

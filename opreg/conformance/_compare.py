@@ -21,7 +21,7 @@ from opreg.core.dtypes import FLOAT32, FLOAT64, DType, is_inexact
 _EPSILONS = {7: (3, 1), 10: (4, 2), 23: (32, 8), 52: (4096, 256)}
 _NUDGE = 2.0**-27  # Its square is below float64's epsilon, so second differences show rounding.
 _LOPSIDED = 0.618  # Equal steps to each side of an exact result would round in ways that cancel.
-_ROUNDS, _PROBES = 4, 3
+_PROBES = (1, 2, 4, 5, 0)  # How many more to take after each verdict that stands.
 
 
 @attrs.frozen(eq=False)
@@ -205,6 +205,10 @@ class _Judge:
         with_noise = not strict or bool(self.wrong(naive_error, with_noise=False).any())
         wrong = self.wrong(self.error, with_noise) & ~self._undefined()
         hopeless = self.wrong(naive_error)
+        if standard.family == "huge" and not standard.elementwise:
+            # Once terms overflow, whether a sum is inf or NaN depends on their order.
+            overflows = ~numpy.isfinite(widen(naive.astype(self.actual.dtype)))
+            hopeless = hopeless | (overflows.any() & ~numpy.isfinite(widen(self.actual)))
         if (wrong & ~hopeless).any():
             return self._mismatch(wrong & ~hopeless)
         if not is_inexact(self.actual.dtype):
@@ -280,11 +284,11 @@ def judge(actual: Arrays, standard: Standard) -> Mismatch | None:
     # One correctly rounded step has no intermediates, and its inputs are exact.
     single_step = standard.basic and standard.elementwise and judges[0].actual.dtype.kind != "c"
     rng = generator(0, "probes")
-    for turn in range(_ROUNDS + 1):
+    for turn, count in enumerate(_PROBES):
         verdicts = [item.verdict(naive[item.position]) for item in judges]
         judges = [item for item, verdict in zip(judges, verdicts, strict=True) if verdict]
-        if not judges or single_step or turn == _ROUNDS:
+        if not judges or single_step:
             break
-        for probe in range(_PROBES):
-            _probe(standard, judges, rng, alike=turn == probe == 0)
+        for probe in range(count):
+            _probe(standard, judges, rng, alike=(turn, probe) == (1, 0))
     return next(filter(None, verdicts), None)

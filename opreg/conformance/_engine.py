@@ -13,7 +13,8 @@ import numpy
 
 from opreg.conformance import _backend, _behaviour, _forward, _gradients
 from opreg.conformance import _diagnose as diagnose
-from opreg.conformance._cases import Case, Example
+from opreg.conformance._cases import cases
+from opreg.conformance._example import Case, Example
 from opreg.conformance._faults import Fault, Unsupported
 from opreg.conformance._results import (
     BACKEND_CHECKS,
@@ -158,7 +159,7 @@ class _OpRun:
         )
         example = Example(self.op, index)
         example.survey()
-        for case in list(example.cases()):
+        for case in list(cases(example)):
             if self.options.selects(case.id):
                 self.run_case(Trial(case, self.context, self.options))
 

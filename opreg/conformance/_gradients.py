@@ -88,20 +88,25 @@ def _measure(trial: Trial, problem: Problem) -> Mismatch | None:
     return mismatch
 
 
-def _apart(arrays: Arrays) -> list[Any]:
-    return [x if x is None else x.copy() for x in arrays]
+def _check_shared_input(trial: Trial, first: int, second: int) -> None:
+    """An array that is passed twice gets the sum of what two copies of it would get."""
+    apart = trial.pull([x if x is None else x.copy() for x in trial.arrays])
+    if apart[first] is None:
+        return
+    actual, expected = trial.gradients[first], numpy.asarray(apart[first] + apart[second])
+    size = compare.magnitude(apart[first]) + compare.magnitude(apart[second])
+    allowed = (
+        trial.scale("gradient") * compare.tolerance(actual.dtype) * (size + compare.typical(size))
+    )
+    wrong = numpy.asarray(compare.distance(actual, expected) > allowed)
+    trial.wrong_gradient(Mismatch(first, expected, actual, wrong) if wrong.any() else None)
 
 
 def check_gradient(trial: Trial) -> None:
     trial = _on_measuring_context(trial)
     trial.gradients  # noqa: B018 (an error here is explained)
     if trial.variant.twice is not None:
-        first, second = trial.variant.twice
-        expected = trial.pull(_apart(trial.arrays))
-        if expected[first] is not None:
-            total = numpy.asarray(expected[first] + expected[second])
-            expected[first] = expected[second] = total
-        trial.wrong_gradient(compare.closely(trial.gradients, expected))
+        _check_shared_input(trial, *trial.variant.twice)
         return
     problem = _problem(trial, trial.heads, lambda heads: trial.pull(None, heads), "gradient")
     mismatch = _measure(trial, problem)

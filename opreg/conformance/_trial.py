@@ -13,10 +13,10 @@ from opreg.conformance import _compare as compare
 from opreg.conformance import _definition as definition
 from opreg.conformance import _diagnose as diagnose
 from opreg.conformance import _values as values
-from opreg.conformance._cases import Case, Draw
 from opreg.conformance._compare import Mismatch, Standard
 from opreg.conformance._definition import Arrays, as_list
 from opreg.conformance._device import Run, fetch, place
+from opreg.conformance._example import Case, Draw
 from opreg.conformance._faults import Fault, NotApplicable, explain
 from opreg.conformance._results import Options
 from opreg.conformance._values import Array

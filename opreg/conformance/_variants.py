@@ -63,6 +63,11 @@ class Variant:
         return max((math.prod(shape) for shape in self.shapes if shape is not None), default=0)
 
     @property
+    def is_square(self) -> bool:
+        """Whether an input has two axes of one size, as factorizations of cubic cost take."""
+        return any(shape and len(shape) > 1 and shape[-1] == shape[-2] > 1 for shape in self.shapes)
+
+    @property
     def rank(self) -> int:
         return max((len(shape) for shape in self.shapes if shape is not None), default=0)
 
@@ -130,7 +135,7 @@ def aligned(base: Variant) -> Iterator[Variant]:
     sizes = base.sizes
     for choice in ((128, 16, 32), (32, 16, 16), (16, 4, 2, 2), (16,)):
         variant = base.resized("round", dict(zip(sizes, choice, strict=False)), group="size")
-        if variant.elements <= 5000:
+        if variant.elements <= (1100 if variant.is_square else 5000):
             yield variant
 
 
@@ -160,7 +165,7 @@ def long(base: Variant, size: int) -> Iterator[Variant]:
     """Offer shapes in which one size is past any block, and the others are small."""
     for length in (2053, 2052, 131):
         variant = base.resized(f"long{size}", {size: length}, group="size", values="level")
-        if variant.elements <= 40_000:
+        if variant.elements <= (5000 if variant.is_square else 40_000):
             yield variant
 
 
