@@ -19,9 +19,9 @@ def test_a_long_name_is_the_same_module(long, short):
 
 
 def test_a_long_name_can_be_the_first_import():
-    script = "import opreg.ndarray as F; from opreg.ndarray import ones; print(ones is F.ones)"
+    script = "import opreg.ndarray.random as r; from opreg.ndarray import ones; print(r.__name__)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout == "True\n", done.stderr
+    assert done.stdout == "opreg.nd.random\n", done.stderr
 
 
 def test_ways_to_find_the_devices():
