@@ -205,6 +205,10 @@ class _Judge:
         with_noise = not strict or bool(self.wrong(naive_error, with_noise=False).any())
         wrong = self.wrong(self.error, with_noise) & ~self._undefined()
         hopeless = self.wrong(naive_error)
+        if is_inexact(self.actual.dtype) and not standard.basic:
+            # A result that the dtype cannot hold is lost, as inf or as NaN.
+            too_large = magnitude(expected) > float(limits(self.actual.dtype).max)
+            wrong = wrong & ~(too_large & ~numpy.isfinite(widen(self.actual)))
         if standard.family == "huge" and not standard.elementwise:
             # Once terms overflow, whether a sum is inf or NaN depends on their order.
             overflows = ~numpy.isfinite(widen(naive.astype(self.actual.dtype)))

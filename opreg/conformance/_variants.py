@@ -125,8 +125,11 @@ def odd(base: Variant) -> Iterator[Variant]:
         variant = base.resized("odd", dict(zip(sizes, choice, strict=False)))
         if variant.elements <= max(1300, base.elements):
             yield variant
-    for size in sizes:
-        yield base.resized("odd", {size: 37})
+    for length in (37, 17, 7):
+        for size in sizes:
+            variant = base.resized("odd", {size: length})
+            if base.elements < variant.elements <= max(1300, 8 * base.elements):
+                yield variant
     yield base.resized("odd", {size: 3 * size for size in sizes})
 
 
