@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
-from opreg import storage
+from opreg import _storage as storage
 from opreg.core import trace, views
 from opreg.core.array import NDArray
 from opreg.core.context import Context

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from opreg import optimizer as optimizers
+from opreg._storage import FilePath
 from opreg.core import trace, views
 from opreg.core.array import NDArray
 from opreg.core.errors import ArgumentError, AutogradError
@@ -16,7 +17,6 @@ from opreg.gluon._parameter import Parameter
 from opreg.gluon._trainer_member import Member
 from opreg.optimizer._base import checked
 from opreg.optimizer._updater import Updater
-from opreg.storage import FilePath
 
 _LOCAL_STORES = (
     *(None, "device", "local", "nccl"),

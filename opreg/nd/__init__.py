@@ -3,6 +3,7 @@
 MXNet's functions also take `out=` and `name=`. An argument that is not supported is an error.
 """
 
+from opreg._storage import load, save
 from opreg.core.array import NDArray
 from opreg.nd import linalg, random
 from opreg.nd._creation import (
@@ -207,7 +208,6 @@ from opreg.nd._shapes import (
     transpose,
 )
 from opreg.nd.random import normal, shuffle, uniform
-from opreg.storage import load, save
 from opreg_ops.nn import (
     avg_pool,
     batch_norm,

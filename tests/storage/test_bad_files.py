@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy
 import pytest
 
-from opreg import storage
+from opreg import _storage as storage
 from opreg.errors import CheckpointError
 from opreg.extend import from_host
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from opreg import storage
+from opreg import _storage as storage
 from opreg.extend import from_host
 
 # A limit on the size of files fails a write part-way, as a full disk does. With the signal's
@@ -16,7 +16,7 @@ from opreg.extend import from_host
 SCRIPT = """
 import resource, signal, sys
 import numpy
-from opreg import storage
+from opreg import _storage as storage
 from opreg.extend import from_host
 
 data = from_host(numpy.ones(100_000))

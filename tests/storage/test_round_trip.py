@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 import opreg
-from opreg import storage
+from opreg import _storage as storage
 from opreg.backend import DTYPES
 from opreg.errors import ArgumentError
 from opreg.extend import from_host

@@ -14,7 +14,7 @@ from numpy.typing import NDArray as HostArray
 from safetensors import SafetensorError, safe_open
 
 from opreg.core.dtypes import COMPLEX128, FLOAT64, as_dtype
-from opreg.storage._contents import Contents, Malformed, check_shape, check_values
+from opreg._storage._contents import Contents, Malformed, check_shape, check_values
 
 FORMAT_VERSION = 1
 
