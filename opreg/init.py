@@ -12,7 +12,8 @@ from typing import Any, Self, TypeVar
 
 import numpy
 
-from opreg import random, storage
+from opreg import _storage as storage
+from opreg import random
 from opreg.core.array import NDArray
 from opreg.core.dtypes import FLOAT32, FLOAT64
 from opreg.core.errors import ArgumentError, ShapeError

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opreg import lr_scheduler, random, storage
+from opreg import _storage as storage
+from opreg import lr_scheduler, random
 from opreg.core.array import NDArray
 from opreg.core.context import Context
 from opreg.core.dtypes import as_dtype, as_scalar

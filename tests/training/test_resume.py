@@ -7,7 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import opreg
-from opreg import autograd, gluon, lr_scheduler, storage
+from opreg import _storage as storage
+from opreg import autograd, gluon, lr_scheduler
 from opreg.errors import CheckpointError, ShapeError
 from training.support import OPTIMIZERS, Signum, parameter, steps, values
 
