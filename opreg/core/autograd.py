@@ -220,15 +220,20 @@ def backward(
     # Nothing is written until everything is computed, so a failure changes no gradient.
     with _adding:
         updates = []
+        totals: dict[int, NDArray] = {}  # Variables that share a gradient array add up in it.
         for variable, result in found.items():
             if variable.__class__ is tape.Boundary:
                 trace.require_eager("backward() into an array from outside")
             if variable.grad_req == "null":
                 continue
-            if variable.grad_req == "add" and not variable.spent:
-                result = variable.grad if result is tape.ZERO else variable.grad + result
+            earlier = totals.get(id(variable.grad))
+            if earlier is None and variable.grad_req == "add" and not variable.spent:
+                earlier = variable.grad
+            if earlier is not None:
+                result = earlier if result is tape.ZERO else earlier + result
             elif result is tape.ZERO:
                 result = engine.zeros(variable.spec)
+            totals[id(variable.grad)] = result
             updates.append((variable, result))
         try:
             _deliver(updates)
@@ -241,6 +246,18 @@ def _deliver(updates: list[tuple[tape.Variable, NDArray]]) -> None:
     for variable, result in updates:
         views.write(variable.grad, result)
         variable.fresh, variable.spent = True, False
+
+
+def _gradients_at(targets: Sequence[Any], seeds: Any, retain_graph: bool) -> dict[Any, Any]:
+    """Propagate, counting what one output of a graph owes to its other outputs."""
+    ports = [node for node in targets if node.__class__ is tape.Port and node.parents]
+    owners = {port: port.parents[0] for port in ports if port.parents[0].links_outputs}
+    found = engine.propagate(seeds, [*targets, *owners.values()], retain_graph=retain_graph)
+    for port, owner in owners.items():
+        if owner in found:
+            wanted = [*[None] * (len(owner.parents) + port.position), port]
+            found[port] = owner.backward(found[owner], wanted)[-1]
+    return {node: grad for node, grad in found.items() if grad is not None}
 
 
 @overload
@@ -288,10 +305,10 @@ def grad(
             else:
                 require_local(array, "autograd.grad() for an outside array that was written to")
     with Scope(recording=bool(create_graph)):
-        found: dict[Any, Any] = engine.propagate(
-            _seeds(heads, head_grads),
+        found = _gradients_at(
             targets,
-            retain_graph=create_graph if retain_graph is None else retain_graph,
+            _seeds(heads, head_grads),
+            create_graph if retain_graph is None else retain_graph,
         )
         results = []
         for array, target in zip(arrays, targets, strict=True):

@@ -52,6 +52,8 @@ class Node:
     spec: Any
     is_end: ClassVar[bool] = False  # Whether `backward()` delivers a gradient here.
     routes_zeros: ClassVar[bool] = False  # Whether `backward` takes ZERO to say where it goes.
+    # Whether outputs may depend on each other. `wanted` may then list them after the parents.
+    links_outputs: ClassVar[bool] = False
 
     def __init__(self, spec: Spec | None, parents: Sequence[Node | None] = ()) -> None:
         self.spec = spec

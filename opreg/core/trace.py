@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from opreg.core.resolve import Step
 
 _order = itertools.count()
+_LIBRARIES = frozenset({"opreg", "opreg_ops", "numpy", "copy", "pickle", "statistics"})
 
 
 class EagerOnlyError(TraceError):
@@ -149,10 +150,15 @@ def escaped() -> TraceError:
 def refuse_read() -> NoReturn:
     if state.current().trace is None:
         raise escaped()
-    package = Path(__file__).parents[1]
-    frames = [f for f in traceback.extract_stack() if package not in Path(f.filename).parents]
+    stack = list(traceback.walk_stack(sys._getframe()))
+    users = [
+        (frame, line)
+        for frame, line in stack
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    ]
+    where = traceback.StackSummary.extract(iter(users or stack), limit=1).format()
     raise TraceError(
         "an array's values were read in Python while a graph was being traced, at\n"
-        f"{''.join(traceback.format_list(frames[-1:]))}"
+        f"{''.join(where)}"
         "A graph must serve every value: use an op such as where(), or read it outside the graph"
     )

@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 import weakref
 from functools import lru_cache, partial
+from typing import Any
 
 from opreg.core import dispatch, resolve, tape, trace
 from opreg.core.array import Link, NDArray, alias, defer, ties_of
@@ -75,14 +76,16 @@ def reshaped(array: NDArray, shape: Shape) -> NDArray:
 
 
 def _expire_views(base: NDArray) -> None:
-    bases = [base]
-    while bases:
-        ties = bases.pop()._ties
-        while ties is not None and ties.views:
-            view = ties.views.popitem()[1]()
-            if view is not None:
-                defer(view, partial(_refreshed, view._node))
-                bases.append(view)
+    arrays = [base]
+    for array in arrays:  # It grows as it is read.
+        if array._ties is not None and array._ties.views:
+            references = list(array._ties.views.values())
+            arrays += [view for reference in references if (view := reference()) is not None]
+    # Each is stale before its base forgets it, so that Ctrl-C here loses no view.
+    for view in arrays[:0:-1]:
+        defer(view, partial(_refreshed, view._node))
+        link: Any = ties_of(view).link
+        link.base._ties.views.pop(id(view), None)
 
 
 def _refreshed(node: tape.Node | None, view: NDArray) -> NDArray:
@@ -94,9 +97,12 @@ def _refreshed(node: tape.Node | None, view: NDArray) -> NDArray:
         value = dispatch.call("strided", base, **layout._asdict())
     # Only a recorded write changes what the view's gradient flows through.
     latest = base._node
-    only_attached = node is None and latest.__class__ is tape.Variable
-    if latest is not seen and ties.variable is None and not only_attached:
+    variable = ties.variable
+    only_attached = latest.__class__ is tape.Variable and (node is None or variable is not None)
+    if latest is not seen and not only_attached:
         node = latest and tape.Window(view._spec, latest, layout)
+        if variable is not None:
+            node = ties.variable = tape.Variable(view._spec, node, variable.grad, variable.grad_req)
     ties.link = Link(base, layout, latest)
     _enrol(view, base)
     return alias(value, node)
@@ -192,5 +198,6 @@ def _replace(array: NDArray, value: NDArray) -> None:
             _write(base, layout, value)
             ties.link = Link(base, layout, base._node)
             _enrol(array, base)
-        _expire_views(array)
+        if ties.views:
+            _expire_views(array)
     array._buf, array._node = value._buf, node

@@ -102,7 +102,9 @@ class Program:
                 heads.append(Terminal.of(head))
             if use != _UNUSED:
                 seeds.append((self._outputs[position].node, head))
-        targets = [t.node if want else None for t, want in zip(inputs, wanted, strict=True)]
+        # `wanted` goes on past the inputs if the gradient for an output is asked for.
+        ends = [*inputs, *(self._outputs[position] for position in self._tracked)]
+        targets = [t.node if want else None for t, want in zip(ends, wanted, strict=False)]
         with Scope(trace=self._trace, recording=record):
             found: dict[Any, Any] = backward.propagate(seeds, targets, retain_graph=True)
             grads = [found.get(target) for target in targets]
@@ -177,7 +179,7 @@ class Program:
 
 class _ProgramNode(tape.Node):
     __slots__ = ("program", "saved")
-    routes_zeros = True
+    routes_zeros = links_outputs = True
     program: Program
     saved: Any
 
@@ -198,7 +200,7 @@ class _ProgramNode(tape.Node):
         buffers = [head._buf for head in heads]
         if record:
             parents = [*(self.parents or ()), *(head._node for head in heads)]
-            arrays = iter(run(self.saved[: len(wanted)] + buffers, parents))
+            arrays = iter(run(self.saved[: len(program._inputs)] + buffers, parents))
             return [r if r is None or r is tape.ZERO else next(arrays) for r in reached]
         take = iter(run(self.saved + buffers)).__next__
         return [r if r is None or r is tape.ZERO else wrap(take(), r) for r in reached]

@@ -97,3 +97,25 @@ def test_writing_at_a_position_held_in_an_array():
     assert x.tolist() == [[0, 0], [0, 0], [0, 4]]
     with pytest.raises(IndexError, match="out of range"):
         x[np.asarray(3)] = 1
+
+
+def test_an_attached_view_follows_a_recorded_write_to_its_base():
+    x, w = attached([[1], [2]]), attached([1])
+    with autograd.record():
+        base = x * 1
+        view = base[0]
+        view.attach_grad()
+        y = view * 5
+        base[0] = w * 3
+        y = y + view * view
+    y.backward()
+    assert (x.grad.tolist(), w.grad.item(), view.grad.item()) == ([[5], [0]], 18, 11)
+
+
+def test_variables_that_share_a_gradient_array_add_up():
+    a, b, shared = np.ones(1), np.ones(1), np.ones(1)
+    autograd.mark_variables([a, b], [shared, shared], "add")
+    with autograd.record():
+        y = a * 2 + b * 3
+    y.backward()
+    assert shared.item() == 6
