@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,16 +21,43 @@ def describe(value: Any, arrays: list[NDArray]) -> Any:
     if isinstance(value, dict):
         items = value.items()
         return (value.__class__, *[(freeze(key), describe(item, arrays)) for key, item in items])
+    if _is_record(value):
+        return value.__class__, describe(_fields(value), arrays)
+    if value.__class__ is slice:
+        return slice, freeze((value.start, value.stop, value.step))
     return freeze(value)
+
+
+def _is_record(value: Any) -> bool:
+    return hasattr(value.__class__, "__dataclass_fields__")
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    elif _is_record(value):
+        yield from _leaves(_fields(value))
+    else:
+        yield value
+
+
+def constants(value: Any) -> list[Any]:
+    """List what `value` holds apart from arrays."""
+    return [item for item in _leaves(value) if not isinstance(item, NDArray)]
+
+
+def _arrays(value: Any) -> Iterator[NDArray]:
+    return (item for item in _leaves(value) if isinstance(item, NDArray))
 
 
 def fingerprint(value: Any) -> Any:
     """Return something that changes if a list or a dict in `value` does."""
-    if isinstance(value, tuple | list):
-        return list(map(fingerprint, value))
-    if isinstance(value, dict):
-        return {key: fingerprint(item) for key, item in value.items()}
-    return id(value) if isinstance(value, NDArray) else freeze(value)
+    return describe(rebuild(value, map(id, _arrays(value))), [])
 
 
 def rebuild(value: Any, arrays: Iterator[Any]) -> Any:
@@ -42,4 +71,9 @@ def rebuild(value: Any, arrays: Iterator[Any]) -> Any:
         result = value.copy()
         result.update({key: rebuild(item, arrays) for key, item in value.items()})
         return result
+    if _is_record(value):
+        record = copy.copy(value)
+        for name, item in rebuild(_fields(value), arrays).items():
+            object.__setattr__(record, name, item)
+        return record
     return value

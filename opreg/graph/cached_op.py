@@ -145,6 +145,10 @@ class CachedOp:
         backward = program.backward_plan()
         return {"forward": program.forward} | ({"backward": backward} if backward else {})
 
+    def _opreg_parts(self) -> tuple[Any, ...]:
+        """What an outer graph searches for the arrays that this one captures."""
+        return (self._function,)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedOp, (self._source, {"compile": self._compile})
 

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import enum
+import numbers
 from collections import Counter
 from collections.abc import Callable, Sequence
-from types import CellType
 from typing import Any
+
+import numpy
 
 from opreg.core import autograd, backward, host, views
 from opreg.core.array import NDArray
+from opreg.core.context import Context
 from opreg.core.layout import Layout
 from opreg.core.state import Scope, current
 from opreg.core.trace import EagerOnlyError, Trace, Value, escaped
-from opreg.graph import arguments
+from opreg.graph import arguments, bindings
 from opreg.graph.program import Program, Terminal
+
+# Every call returns the very objects that the trace did, so they must hold no array or state.
+_IMMUTABLE = (
+    *(type(None), type(...), numbers.Number, str, bytes, slice, range, type, enum.Enum),
+    *(numpy.generic, numpy.dtype, Context),
+)
 
 
 class Capture:
@@ -32,10 +42,15 @@ class Capture:
         args, kwargs = arguments.rebuild(call, iter(shadows))
         returned: list[NDArray] = []
         given = arguments.fingerprint((args, kwargs))
+        reach = bindings.Reach((function, *arguments.constants(call)))
         with Scope(trace=trace):
             self._template = function(*args, **kwargs)
+            _refuse_rebinding(trace, reach)
             if arguments.fingerprint((args, kwargs)) != given:
                 raise EagerOnlyError("it changes a list or a dict that it was given")
+            for item in arguments.constants(self._template):
+                if not isinstance(item, _IMMUTABLE):
+                    raise EagerOnlyError(f"it returns a {type(item).__name__}")
             arguments.describe(self._template, returned)
             outputs = self._collect(trace, [trace.lift(x) for x in returned])
         self._template = arguments.rebuild(self._template, iter(returned))
@@ -58,8 +73,8 @@ class Capture:
             raise escaped()
         self._expected = [(x, x._spec, x._node is None) for x in self._captured]
         self._sources = [(value.spec, produce) for value, produce in trace.sources]
-        self._watched = [*trace.watched.values(), *_watched_cells(function)]
-        self._globals = _watched_globals(function)
+        self._watched = list(trace.watched.values())
+        self._bindings = reach.bindings_of(self._captured)
         self._differentiated = [
             position for position, x in enumerate(trace.inputs) if x.node in trace.differentiated
         ]
@@ -109,25 +124,29 @@ class Capture:
         for owner, attribute, value in self._watched:
             if getattr(owner, attribute, None) is not value:
                 return False
-        return not self._globals or all(
-            namespace.get(name) is value for namespace, name, value in self._globals
-        )
+        return not self._bindings or bindings.hold(self._bindings)
 
     def is_entangled(self, arrays: list[NDArray]) -> bool:
         """Say whether the inputs are related in a way that matters, which the trace did not see."""
         if not (self._writes or self._differentiated):
             return False
         inputs = [*arrays, *self._captured]
-        roots = [x if x._ties is None or x._ties.link is None else views.root_of(x) for x in inputs]
-        ids = list(map(id, roots))
-        shared = Counter(ids) if len(set(ids)) < len(ids) else None
-        for position, _ in self._writes:
-            x, root = inputs[position], roots[position]
-            if shared and shared[id(root)] > 1:
-                return True  # The write would show through another input.
-            if x is not root and current().recording and x._node is None and root._node:
-                return True  # It would change how gradients pass through the rest of the base.
-        return any(_has_other_paths(inputs, position) for position in self._differentiated)
+        for position in self._differentiated:
+            if _has_other_paths(inputs, position):
+                return True
+        roots = [
+            id(x) if x._ties is None or x._ties.link is None else id(views.root_of(x))
+            for x in inputs
+        ]
+        if len(set(roots)) < len(roots):  # A write may show through another input.
+            counts = Counter(roots)
+            if any(counts[roots[position]] > 1 for position, _ in self._writes):
+                return True
+        # Writing back all of an unrecorded view would cut its base's gradient there.
+        return current().recording and any(
+            inputs[position]._node is None and views.root_of(inputs[position])._node is not None
+            for position, _ in self._writes
+        )
 
     def __call__(self, arrays: list[NDArray]) -> Any:
         arrays += self._captured
@@ -185,6 +204,23 @@ class Capture:
             raise
 
 
+def _refuse_rebinding(trace: Trace, reach: bindings.Reach) -> None:
+    """Undo and refuse `self.state = f(self.state)`, which a graph would do only once."""
+    captured = [item.captured for item in trace.inputs if item.captured is not None]
+    rebound = False
+    for holder, key, value in reach.bindings_of(captured):
+        arrays: list[NDArray] = []
+        with contextlib.suppress(LookupError, ValueError):
+            if holder[key] is not value:
+                arguments.describe(holder[key], arrays)
+        if any(map(trace.owns, arrays)):
+            holder[key], rebound = value, True
+    if rebound:
+        raise EagerOnlyError(
+            "it replaces an array from outside; write into that one instead, as in state[...] = new"
+        )
+
+
 def _has_other_paths(inputs: list[NDArray], position: int) -> bool:
     """Say whether the gradient for one input also comes by way of the tape outside the graph."""
     x = inputs[position]
@@ -192,19 +228,3 @@ def _has_other_paths(inputs: list[NDArray], position: int) -> bool:
     others = {y._node for i, y in enumerate(inputs) if i != position and y._node is not None}
     assert target is not None
     return target is not x._node or bool(others & backward.leading_to({target}, others, False))
-
-
-def _watched_cells(function: Callable[..., Any]) -> list[tuple[CellType, str, NDArray]]:
-    """Find the arrays in a function's closure, so that rebinding one of those names retraces."""
-    watched = []
-    for cell in getattr(function, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # The name is not bound yet.
-            if isinstance(cell.cell_contents, NDArray):
-                watched.append((cell, "cell_contents", cell.cell_contents))
-    return watched
-
-
-def _watched_globals(function: Callable[..., Any]) -> list[tuple[dict[str, Any], str, NDArray]]:
-    namespace = getattr(function, "__globals__", {})
-    names = getattr(getattr(function, "__code__", None), "co_names", ())
-    return [(namespace, n, namespace[n]) for n in names if isinstance(namespace.get(n), NDArray)]

@@ -1,8 +1,10 @@
 import collections
 import copy
+import dataclasses
 import gc
 import json
 import math
+import types
 import warnings
 
 import numpy
@@ -342,3 +344,73 @@ def test_a_recorded_write_through_an_unrecorded_view_spares_the_rest(cached):
         y = x * 2
     y.backward()
     assert (x.grad.tolist(), w.grad.item()) == ([0, 2, 2], 2)
+
+
+def test_the_gradient_of_one_output_for_another(cached):
+    def function(x):
+        features = x * 2
+        return features, features * features, x * 5
+
+    x = attached([1, 2])
+    with autograd.record():
+        features, score, other = cached(function)(x)
+        slope, unrelated = autograd.grad(score + features, [features, other], create_graph=True)
+    assert (slope.tolist(), unrelated.tolist()) == ([5, 9], [0, 0])
+    assert autograd.grad(slope, x).tolist() == [4, 4]
+    of_features, of_x = autograd.grad(score, [features, x])
+    assert (of_features.tolist(), of_x.tolist()) == ([4, 8], [8, 16])
+
+
+def test_dataclasses_and_slices_go_in_and_out():
+    @dataclasses.dataclass
+    class Batch:
+        data: opreg.NDArray
+        rows: slice
+
+    op = opreg.CachedOp(lambda batch: Batch(batch.data[batch.rows] * 2, batch.rows))
+    results = [op(Batch(np.arange(2) + n, slice(stop))) for n, stop in [(0, 1), (1, 1), (1, 2)]]
+    assert [result.data.tolist() for result in results] == [[0], [2], [2, 4]]
+    assert "multiply" in op.plan()
+
+
+def test_a_result_that_may_hide_arrays_is_computed_eagerly():
+    op = opreg.CachedOp(lambda x: types.SimpleNamespace(y=x * 2))
+    with pytest.warns(UserWarning, match="returns a SimpleNamespace"):
+        assert [op(np.ones(1) * n).y.item() for n in (1, 2)] == [2, 4]
+
+
+def test_a_captured_array_that_is_replaced_wherever_it_is_kept():
+    class Holder:
+        bias = None
+
+    weights, holder = {"layers": [np.ones(1)]}, Holder()
+    holder.bias = np.zeros(1)
+    inner = opreg.CachedOp(lambda x: x * weights["layers"][0])
+    op, x = opreg.CachedOp(lambda x, holder: inner(x) + holder.bias), np.ones(1)
+    assert op(x, holder).item() == 1
+    weights["layers"][0] = np.ones(1) * 2
+    assert op(x, holder).item() == 2
+    weights["layers"] = [np.ones(1) * 3]
+    assert op(x, holder).item() == 3
+    holder.bias = np.ones(1)
+    assert op(x, holder).item() == 4
+
+
+def test_state_that_a_function_replaces_moves_on_at_each_call():
+    class Counter:
+        state = None
+
+        def add(self, x):
+            self.state = (self.state[0] + x,)
+            return self.state[0]
+
+    counter = Counter()
+    counter.state = (np.zeros(1),)
+    op = opreg.CachedOp(counter.add)
+    with pytest.warns(UserWarning, match="replaces an array"):
+        assert [op(np.ones(1)).item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_read_by_way_of_a_library_shows_the_users_line():
+    with pytest.raises(errors.TraceError, match=r"numpy\.allclose\(x, 1\)"):
+        opreg.CachedOp(lambda x: numpy.allclose(x, 1))(np.ones(1))
