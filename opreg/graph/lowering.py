@@ -153,7 +153,7 @@ class Lowering:
             table = builder.constant(numpy.arange(spec.size, dtype=spec.dtype), spec)
             return [table if scalar_of(x) == 0 else builder.map("add", spec, (table, x))]
         if method is Kind.VIEW:
-            return [self._view(name, x, attributes)]
+            return [self._unpinned(self._view(name, x, attributes))]
         if method is Kind.REDUCE:
             axes = rules.normalize_axes(attributes.get("axis", 1), len(x.spec.shape))
             return [builder.reduce(_REDUCTIONS[name], x, axes, spec.shape)]
@@ -173,6 +173,14 @@ class Lowering:
             axes = rules.normalize_axes(attributes["axes"], len(x.spec.shape))
             return builder.view(x.base, layout_of(x).transposed(axes))
         return builder.broadcast(x, attributes["shape"])
+
+    def _unpinned(self, view: Node) -> Node:
+        """Copy a small part of a written array now, so that the next write can be in place."""
+        base = view.base
+        is_written = base.kind is Kind.CALL and base.detail.op.name == "strided_update"
+        if view is base or not is_written or view.spec.size * 8 > base.spec.size:
+            return view
+        return self._builder.builtin_call("strided", base, **view.detail._asdict()) or view
 
     def _matmul(self, a: Node, b: Node) -> Node:
         builder = self._builder
