@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +29,7 @@ from opreg.graph.cached_op import CachedOp
 
 _THREADS = 3
 _PAUSES = 60
+_PATIENCE = 0.25  # Seconds to wait for a thread that may be blocked on a lock of the kernel's own.
 _QUIET_FOLDERS = tuple(str(Path(file).parent) for file in (Path(__file__).parent, numpy.__file__))
 _patching = threading.RLock()
 
@@ -179,8 +179,8 @@ def _shaped_heads(trial: Trial) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _interleaved() -> Iterator[None]:
-    """Yield to other threads between the lines and calls of kernels, so that races do happen."""
+def _in_lockstep(barrier: threading.Barrier) -> Iterator[None]:
+    """Wait for the other threads at each line and call of a kernel, so that races do happen."""
     left = _PAUSES
 
     def pause(frame: FrameType, event: str, argument: Any) -> Any:
@@ -189,7 +189,8 @@ def _interleaved() -> Iterator[None]:
             return None
         if event in ("line", "c_call"):
             left -= 1
-            time.sleep(1e-6)
+            with contextlib.suppress(threading.BrokenBarrierError):
+                barrier.wait(_PATIENCE)
         return pause
 
     tracer, profiler = sys.gettrace(), sys.getprofile()
@@ -200,31 +201,32 @@ def _interleaved() -> Iterator[None]:
     finally:
         sys.setprofile(profiler)
         sys.settrace(tracer)
+        barrier.abort()
 
 
 def check_concurrency(trial: Trial) -> None:
     shapes = [out.shape for out in trial.outputs]
     differentiable = trial.has_gradient and bool(trial.gradients)
-    barrier = threading.Barrier(_THREADS)
+    start, forward, backward = (threading.Barrier(_THREADS) for _ in range(3))
 
-    def work(arrays: Arrays, manner: Callable[[], Any]) -> tuple[list[Any], list[Any]]:
+    def work(arrays: Arrays, together: bool) -> tuple[list[Any], list[Any]]:
         inputs = trial.upload(arrays)
-        with manner():
+        with _in_lockstep(forward) if together else contextlib.nullcontext():
             outputs = as_list(trial.call(*inputs))
         if not differentiable or [out.shape for out in outputs] != shapes:
             return fetch(outputs), []
         run = trial.record(arrays)
-        with manner():
+        with _in_lockstep(backward) if together else contextlib.nullcontext():
             run.backward()
         return fetch(outputs), fetch(run.gradients)
 
     def race(arrays: Arrays) -> list[tuple[list[Any], list[Any]]]:
-        barrier.wait()
+        start.wait()
         with numpy.errstate(all="ignore"):
-            return [work(arrays, manner) for manner in (_interleaved, contextlib.nullcontext)]
+            return [work(arrays, together) for together in (True, False)]
 
     inputs = [trial.others(f"thread {thread}") for thread in range(_THREADS)]
-    alone = [work(arrays, contextlib.nullcontext) for arrays in inputs]
+    alone = [work(arrays, together=False) for arrays in inputs]
     with ThreadPoolExecutor(_THREADS) as pool:
         together = list(pool.map(race, inputs))
     lead, scale = (
