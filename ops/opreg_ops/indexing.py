@@ -69,10 +69,13 @@ class _Selector:
     axis: int
     sizes: Shape
 
-    def positions(self) -> NDArray:
+    def listed(self) -> NDArray:
+        return sorting.flat_nonzero(self.array) if self.array.dtype == BOOL else self.array
+
+    def positions(self, listed: NDArray) -> NDArray:
         if self.array.dtype == BOOL:
-            return sorting.flat_nonzero(self.array)
-        return checked_index(self.array, size=self.sizes[0], axis=self.axis)
+            return listed
+        return checked_index(listed, size=self.sizes[0], axis=self.axis)
 
 
 @attrs.frozen
@@ -94,12 +97,16 @@ class _Plan:
         shape = (math.prod(arranged.shape[:count]), *arranged.shape[count:])
         return shapes.reshape(arranged, shape=shape)
 
-    def row_numbers(self) -> NDArray:
-        parts = [selector.positions() for selector in self.selectors]
+    def listed(self) -> tuple[list[NDArray], Shape]:
+        """Return the index arrays, with masks as positions, and the shape of them together."""
+        parts = [selector.listed() for selector in self.selectors]
         try:
-            rules.broadcast(*(part.shape for part in parts))
+            return parts, rules.broadcast(*(part.shape for part in parts))
         except ShapeError as error:
             raise IndexingError(f"index arrays of {error}") from None
+
+    def row_numbers(self, listed: Sequence[NDArray]) -> NDArray:
+        parts = list(map(_Selector.positions, self.selectors, listed))
         numbers = parts[0]
         for selector, part in zip(self.selectors[1:], parts[1:], strict=True):
             numbers = numbers * math.prod(selector.sizes) + part
@@ -184,7 +191,7 @@ def index(x: NDArray, /, *indices: NDArray, pattern: Pattern) -> NDArray:
     """Read `x[key]`. With a mask, the result's size depends on the data."""
     plan = _plan(x.shape, indices, pattern)
     rows = plan.rows(plan.arranged(x))
-    numbers = plan.row_numbers()
+    numbers = plan.row_numbers(plan.listed()[0])
     picked = gather.gather(rows, shapes.reshape(numbers, shape=(numbers.size,)))
     picked = shapes.reshape(picked, shape=numbers.shape + rows.shape[1:])
     count, end = numbers.ndim, numbers.ndim + plan.place
@@ -207,8 +214,10 @@ def _rewritten(x: NDArray, plan: _Plan, change: Callable[[NDArray], NDArray]) ->
 
 def _scattered(write: Callable[..., NDArray], x: NDArray, value: NDArray, plan: _Plan) -> NDArray:
     def change(rows: NDArray) -> NDArray:
-        numbers = plan.row_numbers()
-        values = plan.as_rows(value.astype(x.dtype), numbers.shape, rows.shape[1:])
+        # A bad shape is refused before a bad index, as it must be in a graph.
+        listed, chosen = plan.listed()
+        values = plan.as_rows(value.astype(x.dtype), chosen, rows.shape[1:])
+        numbers = plan.row_numbers(listed)
         return write(rows, shapes.reshape(numbers, shape=(numbers.size,)), values)
 
     return _rewritten(x, plan, change)
