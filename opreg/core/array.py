@@ -94,8 +94,10 @@ class NDArray(Methods):
         variable = autograd.variable_of(self)
         return None if variable is None else variable.grad
 
-    def attach_grad(self, grad_req: str = "write") -> None:
+    def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
         """Attach a gradient of zeros, which backward will "write", "add" to or leave ("null")."""
+        if stype not in (None, "default"):
+            raise ArgumentError(f"attach_grad: gradients are dense; leave out stype={stype!r}")
         autograd.attach_grad(self, grad_req)
 
     def backward(

@@ -196,6 +196,8 @@ def _seeds(heads: Any, head_grads: Any) -> list[tuple[tape.Node | None, NDArray]
             seeds.append((node, engine.filled(1, head._spec)))
         else:
             (given,) = _arrays([given], "head gradients")
+            if given.shape == (1,) and not head.shape:  # MXNet's reductions have this shape.
+                given = given[0]
             _check_match(given, head, "backward: the head gradient", "the output")
             seeds.append((node, trace.lift(given).astype(head.dtype, copy=False)))
     return seeds
@@ -250,7 +252,7 @@ def _deliver(updates: list[tuple[tape.Variable, NDArray]]) -> None:
 
 def _gradients_at(targets: Sequence[Any], seeds: Any, retain_graph: bool) -> dict[Any, Any]:
     """Propagate, counting what one output of a graph owes to its other outputs."""
-    ports = [node for node in targets if node.__class__ is tape.Port and node.parents]
+    ports: list[Any] = [node for node in targets if node.__class__ is tape.Port and node.parents]
     owners = {port: port.parents[0] for port in ports if port.parents[0].links_outputs}
     found = engine.propagate(seeds, [*targets, *owners.values()], retain_graph=retain_graph)
     for port, owner in owners.items():

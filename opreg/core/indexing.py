@@ -54,6 +54,8 @@ def _is_position(array: NDArray, entry: Any) -> bool:
 def update(array: NDArray, result: NDArray, symbol: str) -> None:
     """Finish `array += ...` and its like, which keep the array's shape and dtype."""
     if result._spec is not array._spec:
+        if result.shape == (1,) and not array.shape:  # MXNet's reductions have this shape.
+            result = result[0]
         if result.shape != array.shape:
             raise ShapeError(
                 f"{symbol}: the result has shape {result.shape} and cannot be written into an "

@@ -25,6 +25,8 @@ R = TypeVar("R", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
 Result = TypeVar("Result")
 
+_BUILT_IN_BACKENDS = {"cpu": "cpu_numpy", "gpu": "cuda_cupy"}
+
 Domain = Mapping[str, tuple[float | None, float | None] | Callable[[Any], Any]]
 
 
@@ -105,6 +107,11 @@ class Op(Generic[P, R]):
         if not isinstance(backend, str):
             raise DeclarationError(
                 f'{self.name}: name the backend, as in @op.kernel("cpu_numpy"); got {backend!r}'
+            )
+        if backend in _BUILT_IN_BACKENDS:
+            raise DeclarationError(
+                f"{self.name}: {backend!r} is a device type; name its backend, as in "
+                f"@op.kernel({_BUILT_IN_BACKENDS[backend]!r})"
             )
         accepted = None if dtypes is None else frozenset(map(as_dtype, dtypes))
 

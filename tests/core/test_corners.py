@@ -119,3 +119,20 @@ def test_variables_that_share_a_gradient_array_add_up():
         y = a * 2 + b * 3
     y.backward()
     assert shared.item() == 6
+
+
+def test_one_element_serves_where_mxnet_has_no_0_d_array():
+    x, one = np.ones(2), np.ones(1)
+    x.attach_grad(stype="default")
+    with autograd.record():
+        total = x.sum()
+        total *= one * 2
+    total.backward(one * 3)
+    assert (total.shape, total.item(), x.grad.tolist()) == ((), 4, [6, 6])
+    with pytest.raises(opreg.errors.ArgumentError, match="row_sparse"):
+        x.attach_grad(stype="row_sparse")
+
+
+def test_a_kernel_for_a_device_type_is_refused():
+    with pytest.raises(opreg.errors.DeclarationError, match="cpu_numpy"):
+        opreg.composite("twice")(lambda x: x * 2).kernel("cpu")
