@@ -7,8 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from opreg.cli import _survey
-from opreg.conformance import _targets
+from opreg.conformance import _survey, _targets
 from opreg.core import registry
 from opreg.core.backend import REQUIRED_PRIMITIVES, Backend
 from opreg.core.dtypes import DTYPES, DType, kind
@@ -57,6 +56,7 @@ def describe(name: str) -> str:
         how = f"unavailable: {unavailable}" if unavailable else _how(op, backend)
         absent = [] if unavailable else [d.name for d in accepted if d not in backend.dtypes(0)]
         lines.append(f"  {backend.name}: {how}" + (f"; no {', '.join(absent)}" if absent else ""))
+    lines += [f"warning: {warning}" for warning in _targets.stray_kernels(op)]
     return "\n".join(lines)
 
 

@@ -22,7 +22,7 @@ _NAME = re.compile(r"[A-Za-z]([A-Za-z0-9]|[._-](?=[A-Za-z0-9])){0,63}")
 _COMMON = {
     "common/pyproject.toml": "pyproject.toml",
     "common/README.md": "README.md",
-    "common/test_conformance.py": "tests/test_$package.py",
+    "$kind/test_conformance.py": "tests/test_$package.py",
 }
 _FILES = {
     "op": _COMMON | {"op/__init__.py": "src/$package/__init__.py"},
@@ -52,7 +52,8 @@ def create(kind: str, name: str) -> str:
     folder.mkdir()
     try:
         for source, target in _FILES[kind].items():
-            text = (templates / f"{source}.in").read_text(encoding="utf-8")
+            template = string.Template(f"{source}.in").substitute(fields)
+            text = (templates / template).read_text(encoding="utf-8")
             path = folder / string.Template(target).substitute(fields)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(string.Template(text).substitute(fields), encoding="utf-8")

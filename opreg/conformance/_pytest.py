@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
 
-from opreg.conformance import _engine, _manifest, _targets
+from opreg.conformance import _engine, _manifest, _survey, _targets
 from opreg.conformance._results import BACKEND_CHECKS, BACKEND_ITSELF, CHECKS, Options
 from opreg.conformance._verdicts import FAILING, MANIFEST_CHECK, Cell, Target, judge
 from opreg.core import registry
+from opreg.core.backend import Backend
 from opreg.core.context import Context
 from opreg.core.errors import ArgumentError
 from opreg.core.op import Op
+
+_GRADIENT_CHECKS = {"gradient", "second_order", "gradient_precision", "gradient_dtype", "grad_req"}
 
 
 def suite(
@@ -26,6 +30,7 @@ def suite(
 
     Without `op` it covers every published op and the backend's own checks. Without `backend` it
     covers every backend, and skips those with no device; one that is named must have a device.
+    A check that an op's declaration rules out gets no test.
     """
     import pytest
 
@@ -42,12 +47,18 @@ def suite(
         found.name: attrs.evolve(_targets.probe(found), manifest=_manifest.find(found))
         for found in backends
     }
+    for found_op in filter(None, ops.values()):
+        for warning in _targets.stray_kernels(found_op):
+            warnings.warn(warning, stacklevel=2)
+    plan: dict[tuple[str, str], list[str]] = {}
+    for found in backends:
+        plan |= _plan(ops, found, targets[found.name])
     # An op's checks share their cases, so they run together and each test reads its own part.
     cells: dict[tuple[str, str], Cell] = {}
 
     @pytest.mark.parametrize(
         ("op_name", "backend_name", "check"),
-        [row for target in targets.values() for row in _rows(ops, target)],
+        [(*pair, check) for pair, checks in plan.items() for check in checks],
     )
     def test_conformance(op_name: str, backend_name: str, check: str) -> None:
         target = targets[backend_name]
@@ -60,8 +71,15 @@ def suite(
             cells[op_name, backend_name] = _run(op_name, ops[op_name], target, seed)
         cell = cells[op_name, backend_name]
         verdict = next((v for v in cell.verdicts if v.check == check), None)
-        if verdict is not None and verdict.status in FAILING:
-            pytest.fail(cell.explain(verdict), pytrace=False)
+        # Every check runs, so the first test answers for any that was given no test of its own.
+        planned = plan[op_name, backend_name]
+        failures = [
+            cell.explain(v)
+            for v in cell.verdicts
+            if v.status in FAILING and check == (v.check if v.check in planned else planned[0])
+        ]
+        if failures:
+            pytest.fail("\n\n".join(failures), pytrace=False)
         if verdict is not None and verdict.status == "expected failure":
             pytest.xfail(verdict.headline)
         if cell.status == "not run":
@@ -86,15 +104,30 @@ def _ops(selected: Any) -> dict[str, Op[..., Any] | None]:
     return ops
 
 
-def _rows(ops: Iterable[str], target: Target) -> Iterator[tuple[str, str, str]]:
+def _plan(
+    ops: dict[str, Op[..., Any] | None], backend: Backend, target: Target
+) -> dict[tuple[str, str], list[str]]:
+    """List the checks that get a test, for each op on one backend."""
     if target.unavailable:
-        yield BACKEND_ITSELF, target.name, "devices"
-        return
-    for op in ops:
-        for check in BACKEND_CHECKS if op == BACKEND_ITSELF else CHECKS:
-            yield op, target.name, check
-        if any(entry.check is None for entry in target.manifest.expected_failures(op)):
-            yield op, target.name, MANIFEST_CHECK
+        return {(BACKEND_ITSELF, target.name): ["devices"]}
+    plan = {}
+    for name, op in ops.items():
+        checks = list(BACKEND_CHECKS) if op is None else _possible_checks(op, backend)
+        if any(entry.check is None for entry in target.manifest.expected_failures(name)):
+            checks.append(MANIFEST_CHECK)
+        plan[name, target.name] = checks
+    return plan
+
+
+def _possible_checks(op: Op[..., Any], backend: Backend) -> list[str]:
+    if _survey.lacking(op, backend):
+        return ["values"]  # One skip is enough to say that the op is unsupported.
+    ruled_out = set() if op.differentiable else set(_GRADIENT_CHECKS)
+    if _survey.has_one_output(op):
+        ruled_out.add("multi_output")
+    if op.is_primitive or not (op._gradient or _targets.is_native(op, backend)):
+        ruled_out.add("decomposition")
+    return [check for check in CHECKS if check not in ruled_out]
 
 
 def _run(name: str, op: Op[..., Any] | None, target: Target, seed: int) -> Cell:

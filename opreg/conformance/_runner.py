@@ -79,6 +79,8 @@ def run(
     if not (selection.ops or selection.backends):
         # Everything was asked for, and what a broken plugin holds was not checked.
         errors, warnings = errors + warnings, []
+    for name in ops:
+        warnings += [] if name == BACKEND_ITSELF else _targets.stray_kernels(registry.get_op(name))
     if not errors and all(cell.status == "not run" for cell in cells):
         errors.append(f"nothing ran: {_why_nothing(selection, cells)}")
     return Run(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from opreg.conformance._verdicts import Target
-from opreg.core import kernels
+from opreg.core import kernels, registry
 from opreg.core.backend import Backend
 from opreg.core.errors import DeviceError
 from opreg.core.op import Op
@@ -27,6 +27,17 @@ def probe(backend: Backend) -> Target:
 def _reason(error: Exception) -> str:
     plain = isinstance(error, DeviceError) and str(error)
     return plain or f"{type(error).__name__}: {error}"
+
+
+def stray_kernels(op: Op[..., Any]) -> list[str]:
+    """Describe the kernels that cannot run here, as happens when a backend's name is misspelt."""
+    known = [backend.name for backend in registry.list_backends()]
+    return [
+        f"{op.name}: its kernel for {name!r} is never run or checked, because no installed backend "
+        f"has that name; they are {', '.join(known)}"
+        for name in op._kernels
+        if name not in known
+    ]
 
 
 def is_native(op: Op[..., Any], backend: Backend) -> bool:

@@ -84,6 +84,11 @@ class Target:
     details: Mapping[str, str] = attrs.field(factory=dict)
     manifest: Manifest = attrs.field(factory=Manifest)
 
+    @property
+    def simulated(self) -> bool:
+        """Whether the backend's details say so. No report may pass that off as a real device."""
+        return any("simulated" in value.lower() for value in self.details.values())
+
 
 @attrs.frozen
 class Run:

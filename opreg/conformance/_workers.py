@@ -8,6 +8,7 @@ import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
+import re
 import signal
 import tempfile
 import threading
@@ -39,6 +40,11 @@ _LOSSES_ALLOWED = 6
 _COST_OF_A_HANG = 3
 _SECONDS_TO_START = 120.0
 _SETUP = "setup"
+_MEMORY_SIGNS = ("SIGSEGV", "SIGBUS", "SIGABRT")
+_MEMORY_HINT = (
+    "If a kernel is not on this stack, one that ran earlier may have written outside its buffers.\n"
+    "A kernel gets every dtype unless dtypes=[...] limits it, and strided, 0-d and empty inputs."
+)
 
 
 @attrs.frozen
@@ -105,7 +111,8 @@ def _after_loss(task: Task, loss: _Loss) -> Task:
     hopeless = loss.case == _SETUP or loss.case in task.options.skip
     patience = 0 if hopeless else task.patience - loss.cost
     # The last loss stands for all that never ran, so no manifest entry for one dtype covers it.
-    dtypes = [d.name for d in DTYPES if patience > 0 and d.name in loss.case.split("/")]
+    names = {dtype.name for dtype in DTYPES}
+    dtypes = [part for part in re.split("[/+]", loss.case) if patience > 0 and part in names]
     failure = Failure(
         op=task.op,
         backend=task.backend,
@@ -204,6 +211,8 @@ class _Worker:
         if not detail and self._stack_file.exists():
             lines = self._stack_file.read_text(encoding="utf-8", errors="replace").splitlines()
             detail = "\n".join([line for line in lines if line][:8])
+        if cause.endswith(_MEMORY_SIGNS):
+            detail += f"\n{_MEMORY_HINT}"
         _, check, case = (self._place.value.decode() or f"0  {_SETUP}").split(" ", 2)
         return _Loss(check, case, cause, detail.strip(), cost)
 

@@ -7,12 +7,12 @@ OPS = f"""
 import os, signal, time
 import numpy, opreg
 
-def declare(name, kernel):
+def declare(name, kernel, backend="cpu_numpy"):
     @opreg.primitive(name, shape=lambda x: x, dtype=opreg.rules.floating,
                      examples=[opreg.example((3, 4))], differentiable=False)
     def double(x):
         return x + x
-    double.kernel("cpu_numpy")(kernel)
+    double.kernel(backend)(kernel)
     return double
 
 def crash(x):
@@ -27,6 +27,7 @@ def complain(x):
 def opreg_operators():
     return [
         declare("t.sound", lambda x: 2 * x),
+        declare("t.misnamed", lambda x: 3 * x, backend="cpu_numby"),
         declare("t.wrong", lambda x: 3 * x),
         declare("t.crashes", on_empty_float16(crash)),
         declare("t.always_crashes", crash),
@@ -67,6 +68,7 @@ reason = "bytes use <or>"
 
 [[tolerance]]
 op = "sin"
+dtype = "float32"
 scale = 100
 reason = "a fast sine"
 """

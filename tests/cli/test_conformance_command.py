@@ -10,11 +10,13 @@ from xml.etree import ElementTree
 import pytest
 
 from cli import plugin_sources
+from opreg import extend, rules
 from opreg.cli import main
 from opreg.conformance._results import BACKEND_CHECKS, CHECKS
 
 REPORTS = ("--json", "out/r.json", "--junit", "out/r.xml", "--html", "out/r.html")
-GUIDE = (Path(__file__).parents[2] / "docs/conformance-in-ci.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+GUIDE = (DOCS / "conformance-in-ci.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +51,9 @@ class Outcome:
 
 
 def test_a_sound_op_passes_beside_a_missing_device_and_a_broken_plugin(box):
-    outcome = Outcome(box, "--op", "t.sound", "--check", "values", "--seed", "7")
+    outcome = Outcome(box, "--op=t.sound", "--op=t.misnamed", "--check=values", "--seed=7")
     assert outcome.status == 0
+    assert "warning: t.misnamed: its kernel for 'cpu_numby' is never run" in outcome.text
     assert (outcome.json["version"], outcome.json["seed"]) == (1, 7)
     assert (outcome.result("t.sound")["how"], outcome.result("t.sound")["status"]) == (
         "native",
@@ -167,11 +170,17 @@ def test_the_guides_workflow_shards_and_gates(box):
         return {test.get("classname") for test in tests} - {"run"}
 
     assert shard("1", "floor") == {"cpu_numpy.floor"}
-    assert box.python("-c", gate, **settings).returncode == 1
+    assert box.python("-c", gate, **settings).stderr.startswith("shard 2 left no report")
     assert shard("2", "floor") == {"cpu_numpy.t.sound"}
     assert box.python("-c", gate, **settings).returncode == 0
     assert shard("2", "t.wrong") == {"cpu_numpy.t.wrong"}
     assert box.python("-c", gate, **settings).stderr == "1 failed\n"
+
+
+def test_the_op_guide_covers_every_tool():
+    guide = (DOCS / "write-an-op.md").read_text(encoding="utf-8")
+    first_cells = " ".join(re.findall(r"^\| (`.*?) \|", guide, re.MULTILINE))
+    assert {*extend.__all__, *rules.__all__} <= set(re.findall(r"`@?(\w+)", first_cells))
 
 
 def test_the_guide_lists_every_check():
@@ -189,9 +198,10 @@ def test_one_line_gives_pytest_a_test_for_each_check(box):
     box.python("-m", "pytest", "test_vendor.py", "-n2", "--junitxml=pytest.xml")
     tests = ElementTree.parse(box.folder / "pytest.xml").iter("testcase")
     found = {test.get("name"): [item.get("type", item.tag) for item in test] for test in tests}
-    assert sum(name.startswith("test_ops") for name in found) == 2 * len(CHECKS)
+    tested = {check for check in CHECKS if f"test_ops[t.sound-cpu_numpy-{check}]" in found}
+    assert tested >= {"examples", "values", "shape", "dtype", "hybridize", "purity"}
+    assert not tested & {"gradient", "multi_output", "decomposition"}
     assert found["test_ops[t.sound-cpu_numpy-values]"] == []
-    assert found["test_ops[t.sound-cpu_numpy-gradient]"] == ["pytest.skip"]
     assert found["test_ops[t.wrong-cpu_numpy-values]"] == ["failure"]
     assert found["test_known[bitwise_xor-sloppy-values]"] == ["pytest.xfail"]
     assert found["test_named[(backend)-unplugged-devices]"] == ["failure"]

@@ -31,6 +31,7 @@ def test_a_new_op_passes_its_own_tests(sandbox):
     process = sandbox.python("-m", "pytest", name, "-v")
     assert process.returncode == 0, process.stdout
     assert f"[{name}-cpu_numpy-second_order] PASSED" in process.stdout
+    assert "SKIPPED" not in process.stdout
 
 
 def test_a_new_backend_is_small_and_opaque(vendor):
@@ -50,7 +51,9 @@ def test_a_new_backend_is_small_and_opaque(vendor):
 def test_a_new_backend_passes_on_its_own_kernels(vendor):
     ops = [f"--op={name}" for name in REQUIRED_PRIMITIVES]
     process = vendor.opreg("conformance", "--backend=My-Device", "--check=values", *ops)
-    assert f"My-Device: {len(ops)} passed ({len(ops)} native)" in process.stdout
+    assert (
+        f"My-Device: {len(ops)} passed ({len(ops)} native), on a simulated device" in process.stdout
+    )
     process = vendor.python("-m", "pytest", "My-Device", "-k", "transfer or writes or primitives")
     assert process.returncode == 0, process.stdout
 

@@ -36,6 +36,7 @@ def _backend(run: Run, target: Target) -> dict[str, Any]:
         "name": target.name,
         "device_type": target.device_type,
         "unavailable": target.unavailable or None,
+        "simulated": target.simulated,
         "details": dict(target.details),
         "totals": dict(run.tally(target)),
         "expected_failures": [_entry(entry) for entry in entries if entry.scale is None],

@@ -46,6 +46,7 @@ def _add_backend(root: Element, run: Run, target: Target) -> None:
         ("opreg", opreg.__version__),
         ("seed", str(run.seed)),
         ("shard", "{}/{}".format(*run.shard)),
+        *([("simulated", "true")] if target.simulated else []),
         *target.details.items(),
         *(("manifest", str(entry)) for entry in target.manifest.entries),
     ):

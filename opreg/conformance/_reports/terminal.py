@@ -1,25 +1,74 @@
-"""The summary that `opreg conformance` prints."""
+"""The summary that `opreg conformance` prints. The other reports tell every failure in full."""
 
 import textwrap
+from collections.abc import Iterator
+
+import attrs
 
 from opreg.conformance._reports import words
-from opreg.conformance._verdicts import FAILING, Run
+from opreg.conformance._results import BACKEND_ITSELF
+from opreg.conformance._verdicts import FAILING, Cell, Run, Target, Verdict
+from opreg.core.backend import REQUIRED_PRIMITIVES
+
+# A failure of one of these cannot be the fault of another op, as that of a gradient can.
+_OWN_RESULTS = ("values", "shape", "dtype")
 
 
 def render(run: Run) -> str:
-    lines = []
-    for cell in run.cells:
-        lines += [f"{cell.explain(v)}\n" for v in cell.verdicts if v.status in FAILING]
-        if cell.status in FAILING and cell.report.reason:
-            lines.append(f"{cell.report.op} on {cell.report.backend}: {cell.report.reason}\n")
+    lines: list[str] = []
     for target in run.targets:
-        lines.append(f"{target.name}: {words.totals(run, target)}")
-        for how in ("host fallback", "unsupported"):
-            names = [cell.report.op for cell in run.cells_of(target) if cell.report.how == how]
-            if names:
-                text = f"{how}: {', '.join(names)}"
-                lines += textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="    ")
-        lines += [f"  {entry}" for entry in target.manifest.entries]
+        lines += _failures(run.cells_of(target))
+    for target in run.targets:
+        lines += _summary(run, target)
     lines += [f"warning: {warning}" for warning in run.warnings]
     lines += [f"error: {error}" for error in run.errors]
     return words.printable("\n".join([*lines, words.outcome(run), ""]))
+
+
+def _is_foundation(cell: Cell) -> bool:
+    """Say whether what failed is something that the other ops are built on."""
+    op, failed = cell.report.op, [v.check for v in cell.verdicts if v.failures]
+    if op == BACKEND_ITSELF:
+        return bool(failed)
+    return op in REQUIRED_PRIMITIVES and any(check in _OWN_RESULTS for check in failed)
+
+
+def _failures(cells: list[Cell]) -> Iterator[str]:
+    """Tell the likely culprits in full, and what probably follows from them in brief."""
+    has_foundation = any(map(_is_foundation, cells))
+    failed = [cell for cell in cells if cell.status in FAILING]
+    for cell in sorted(failed, key=_is_foundation, reverse=True):
+        follows = has_foundation and not _is_foundation(cell)
+        told: set[str] = set()
+        for verdict in (v for v in cell.verdicts if v.status in FAILING):
+            cause = verdict.headline.partition(" (")[0]
+            is_repeat = follows or cause in told
+            yield _brief(cell, verdict) if is_repeat else cell.explain(verdict)
+            yield ""
+            told.add(cause)
+        if cell.report.reason:
+            yield f"{cell.report.op} on {cell.report.backend}: {cell.report.reason}\n"
+
+
+def _brief(cell: Cell, verdict: Verdict) -> str:
+    if verdict.unmet:
+        return cell.explain(verdict)
+    return str(attrs.evolve(verdict.failures[0], detail=""))
+
+
+def _summary(run: Run, target: Target) -> Iterator[str]:
+    cells = run.cells_of(target)
+    failed = [cell for cell in cells if cell.status in FAILING]
+    foundations = [cell for cell in failed if _is_foundation(cell)]
+    groups = {
+        "host fallback": [cell for cell in cells if cell.report.how == "host fallback"],
+        "unsupported": [cell for cell in cells if cell.report.how == "unsupported"],
+        "failed": failed,
+        "fix first, since other ops are built on them": foundations if failed[1:] else [],
+    }
+    yield f"{target.name}: {words.totals(run, target)}"
+    yield from (f"  {entry}" for entry in target.manifest.entries)
+    for title, group in groups.items():
+        if group:
+            text = f"{title}: {', '.join(cell.report.op for cell in group)}"
+            yield from textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="    ")

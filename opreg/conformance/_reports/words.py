@@ -18,7 +18,8 @@ def outcome(run: Run) -> str:
     index, count = run.shard
     shard = f", shard {index}/{count}" if count > 1 else ""
     word = "PASSED" if run.ok else "FAILED"
-    return f"{word}: {cases:,} cases in {run.seconds:.1f} s (seed {run.seed}{shard})"
+    noun = "case" if cases == 1 else "cases"
+    return f"{word}: {cases:,} {noun} in {run.seconds:.1f} s (seed {run.seed}{shard})"
 
 
 def totals(run: Run, target: Target) -> str:
@@ -28,4 +29,5 @@ def totals(run: Run, target: Target) -> str:
     counts = ", ".join(f"{tally[key]} {key}" for key in (*STATUSES, "unsupported") if tally[key])
     hows = Counter(cell.report.how for cell in run.cells_of(target) if cell.status != "not run")
     ways = ", ".join(f"{count} {how}" for how, count in hows.most_common())
-    return f"{counts} ({ways})" if ways else counts or "nothing selected"
+    summary = f"{counts} ({ways})" if ways else counts or "nothing selected"
+    return f"{summary}, on a simulated device" if target.simulated else summary

@@ -44,6 +44,15 @@ def lacking(op: Op[..., Any], backend: Backend) -> set[str]:
     return missing
 
 
+def has_one_output(op: Op[..., Any]) -> bool:
+    """Say whether every example is known to give a single array."""
+    try:
+        results = [_traced(op, example, _own_dtypes(example)) for example in op._examples]
+    except Exception:  # The checks will report it.
+        return False
+    return all(isinstance(result, NDArray) for result in results)
+
+
 def _own_dtypes(example: Example) -> list[DType]:
     return [as_dtype(getattr(item, "dtype", FLOAT32)) for item in example.inputs]
 
@@ -88,9 +97,9 @@ def _callees(op: Op[..., Any]) -> frozenset[Op[..., Any]]:
     for example in op._examples:
         try:
             result = _traced(op._body, example, _own_dtypes(example))
-        except (OpregError, TypeError, ValueError):
+            waiting += [x._buf for x in ([result] if isinstance(result, NDArray) else result)]
+        except Exception:  # The checks will report it.
             continue
-        waiting += [x._buf for x in ([result] if isinstance(result, NDArray) else result)]
     applications = set()
     while waiting:
         source = getattr(waiting.pop(), "source", None)

@@ -1,0 +1,88 @@
+"""What the reports make of a run, and that the pytest suite drops no failure."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+import opreg
+from opreg.conformance import _engine, suite
+from opreg.conformance._manifest import Manifest
+from opreg.conformance._reports import html, junit, terminal
+from opreg.conformance._reports import json as json_report
+from opreg.conformance._results import CheckResult, Failure, Options, Report, Tolerance
+from opreg.conformance._verdicts import Run, Target, judge
+
+
+def failing(op, **causes):
+    results = [
+        CheckResult(check, 1, (Failure(op, "chip", check, "0/a", cause, f"<{op} {check}>"),))
+        for check, cause in causes.items()
+    ]
+    return Report(op, "chip", "chip(0)", "native", tuple(results))
+
+
+def run_of(*reports, **details):
+    cells = tuple(judge(report, Manifest(), Options()) for report in reports)
+    return Run((Target("chip", "chip", details=details),), cells, (), (), 0, (1, 1), 1.0)
+
+
+def test_the_terminal_leads_with_the_primitive_that_is_wrong():
+    run = run_of(
+        failing("gather", gradient="off by 1"),
+        failing("scatter_add", values="off by 2"),
+        failing("take", gradient="off by 3"),
+    )
+    text = terminal.render(run)
+    assert text.startswith("scatter_add on chip: values failed: off by 2\n    <scatter_add values>")
+    assert "built on them: scatter_add\n" in text
+    assert "failed: gather, scatter_add, take\n" in text
+    assert "--op take --check gradient" in text
+    assert "<take gradient>" not in text
+    assert "&lt;take gradient&gt;" in junit.render(run)
+
+
+def test_the_terminal_tells_one_cause_in_full_once():
+    report = failing("mine", context="raised X (for 0-d inputs)", gradient="raised X", purity="Y")
+    text = terminal.render(run_of(report))
+    assert [f"<mine {r.check}>" in text for r in report.results] == [True, False, True]
+    assert text.count("replay:") == 3
+
+
+@pytest.mark.parametrize(("version", "simulated"), [("14.2.0+simulated", True), ("14.2.0", False)])
+def test_every_report_says_whether_the_device_is_simulated(version, simulated):
+    run = run_of(failing("exp", values="off"), cupy=version)
+    assert ("on a simulated device" in terminal.render(run)) == simulated
+    assert ("on a simulated device" in html.render(run)) == simulated
+    assert json.loads(json_report.render(run))["backends"][0]["simulated"] == simulated
+    flags = ElementTree.fromstring(junit.render(run)).findall(".//property[@name='simulated']")
+    assert bool(flags) == simulated
+
+
+def test_a_check_that_got_no_test_of_its_own_still_fails_the_suite(monkeypatch):
+    test = suite(op="exp", backend="cpu_numpy")
+    assert ("exp", "cpu_numpy", "multi_output") not in test.pytestmark[0].args[1]
+    monkeypatch.setattr(_engine, "run_op", lambda *_: failing("exp", multi_output="swapped"))
+    with pytest.raises(pytest.fail.Exception, match="swapped"):
+        test("exp", "cpu_numpy", "examples")
+
+
+def test_a_tolerance_for_a_dtype_reaches_results_of_that_dtype():
+    @opreg.primitive(
+        "widen",
+        shape=lambda x: x,
+        dtype=lambda x: opreg.rules.as_dtype("float32"),
+        examples=[opreg.example((3, 4))],
+        differentiable=False,
+    )
+    def widen(x):
+        return x.astype("float32")
+
+    widen.kernel("cpu_numpy")(lambda x: (x * 1.00002).astype("float32"))
+
+    def passes(dtype):
+        options = Options(case="0/float64/example", tolerances=(Tolerance(100, dtype=dtype),))
+        return _engine.run_op(widen, opreg.cpu(), options).ok
+
+    assert passes("float32")
+    assert not passes("float16")
