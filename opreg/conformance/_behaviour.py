@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -21,16 +22,21 @@ from opreg.conformance._faults import Fault
 from opreg.conformance._gradients import gradient_standard
 from opreg.conformance._trial import Trial
 from opreg.core import host, kernels
+from opreg.core.array import NDArray
 from opreg.core.context import Context
 from opreg.core.dtypes import is_inexact
 from opreg.core.errors import DeviceError
 from opreg.core.registry import backend_of
+from opreg.core.views import write_strided
 from opreg.graph.cached_op import CachedOp
 
 _THREADS = 3
 _PAUSES = 60
 _PATIENCE = 0.25  # Seconds to wait for a thread that may be blocked on a lock of the kernel's own.
-_QUIET_FOLDERS = tuple(str(Path(file).parent) for file in (Path(__file__).parent, numpy.__file__))
+# With the separator, so that opreg's folder does not also match a plugin such as opreg_ops.
+_QUIET_FOLDERS = tuple(
+    f"{Path(file).parent}{os.sep}" for file in (Path(__file__).parent, numpy.__file__)
+)
 _patching = threading.RLock()
 
 
@@ -162,6 +168,7 @@ def _check_repeats(trial: Trial) -> None:
 
 def _check_pure_backward(trial: Trial) -> None:
     expected, run = trial.gradients, trial.backward
+    _check_rule_writes(trial)
     _require_unchanged("input", run.inputs, trial.arrays, trial)
     _require_unchanged("head", run.heads, trial.heads, trial)
     run, other = trial.record(), trial.record(trial.others("other inputs"), _shaped_heads(trial))
@@ -172,6 +179,51 @@ def _check_pure_backward(trial: Trial) -> None:
         other.backward()
     mismatch = compare.closely(fetch(run.gradients), expected, trial.scale("purity"))
     trial.wrong_gradient(mismatch, "another call interferes, through hidden state: ")
+
+
+def _check_rule_writes(trial: Trial) -> None:
+    """Call the gradient rule directly, since backward hands it private arrays and hides a write."""
+    rule, signature = trial.op._gradient, trial.op._signature
+    if rule is None:
+        return
+    inputs = trial.upload(trial.cast(trial.arrays))
+    result = trial.call(*inputs)
+    pairs = zip(trial.heads, trial.outputs, strict=True)
+    heads = trial.upload([numpy.zeros_like(out) if head is None else head for head, out in pairs])
+    offered = {
+        "shapes": tuple(None if x is None else x.shape for x in inputs),
+        **dict(zip(signature.inputs, inputs, strict=False)),
+        signature.variadic: tuple(inputs[len(signature.inputs) :]),
+        **trial.attributes,
+        "grad": tuple(heads) if isinstance(result, tuple) else heads[0],
+        "out": result,
+    }
+    flags = {"grad": rule.takes_grad, "out": rule.takes_out, "shapes": rule.takes_shapes}
+    names = [name for name, taken in flags.items() if taken] + rule.attributes
+    names += [name for name, _ in rule.inputs] + ([rule.variadic] if rule.variadic else [])
+    given = {name: offered[name] for name in names}
+    watched = [
+        (name, x, x._buf) for name in names for x in as_list(given[name]) if isinstance(x, NDArray)
+    ]
+    sanctioned = False
+
+    def notice(frame: FrameType, event: str, argument: Any) -> None:
+        nonlocal sanctioned
+        if frame.f_code is write_strided.__code__ and frame.f_back is not None:
+            sanctioned |= not frame.f_back.f_code.co_filename.startswith(_QUIET_FOLDERS)
+
+    profiler = sys.getprofile()
+    sys.setprofile(notice)
+    try:
+        for position, gradient in enumerate(as_list(rule.call(**given))):
+            if callable(gradient) and position in trial.wanted:
+                gradient()
+    finally:
+        sys.setprofile(profiler)
+    for name, x, buffer in watched:
+        if x._buf is not buffer and not (name == "grad" and sanctioned):
+            what = "its head, grad" if name == "grad" else name
+            raise Fault(f"the gradient rule writes to {what}; compute a new array instead")
 
 
 def _shaped_heads(trial: Trial) -> list[Any]:

@@ -83,10 +83,10 @@ def _shaped(example: Example) -> Iterator[Case]:
         if value is not inspect.Parameter.empty
     }
     found = [
+        *(base.but(name, layout=name, group="layout") for name in variants.LAYOUTS),
         *variants.degenerate(base, example.elementwise),
         *variants.broadcasts(base, example.elementwise),
         *(_with_equivalent(example, v) for v in variants.other_attributes(base, defaults)),
-        *(base.but(name, layout=name, group="layout") for name in variants.LAYOUTS),
     ]
     for first, second in itertools.combinations(example.data[:3], 2):
         alike = base.shapes[first] == base.shapes[second]

@@ -54,14 +54,15 @@ def circumstance(variant: str) -> str:
     return next((text for name, text in _CIRCUMSTANCES.items() if variant.startswith(name)), "")
 
 
-def likely_cause(mismatch: Mismatch, inputs: Mapping[str, Array]) -> str:
+def likely_cause(mismatch: Mismatch, inputs: Mapping[str, Array], sized: bool = False) -> str:
+    """Name the pattern in a mismatch. `sized` says that the case stands out by its size alone."""
     if mismatch.cause:
         return mismatch.cause
     wrong = mismatch.wrong
     cause = _how(mismatch)
     places = numpy.flatnonzero(wrong)
     tail = wrong.size - places[0]
-    if wrong.size > 16 and len(places) > 0.9 * tail and tail < wrong.size / 2:
+    if sized and len(places) > 0.9 * tail and tail < wrong.size / 2:
         return f"{cause}, in the last {tail} of {wrong.size} elements: a loop's tail is mishandled"
     for name, x in inputs.items():
         negative = widen(x).real < 0
@@ -79,7 +80,8 @@ def _how(mismatch: Mismatch) -> str:
     wrong, dtype = mismatch.wrong, mismatch.actual.dtype
     found, due = widen(mismatch.actual).ravel(), widen(mismatch.expected).ravel()
     actual, expected = found[wrong.ravel()], due[wrong.ravel()]
-    if len(actual) > 1 and numpy.allclose(numpy.sort(found), numpy.sort(due), 1e-6, 0):
+    far = len(actual) > 1 and not numpy.allclose(actual, expected, 1e-4, 0)
+    if far and numpy.allclose(numpy.sort(found), numpy.sort(due), 1e-6, 0):
         return "the right values in the wrong places"
     if not is_inexact(dtype):
         rounded = dtype.itemsize == 8 and numpy.allclose(actual, expected, rtol=1e-6, atol=0)

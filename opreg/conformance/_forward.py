@@ -13,14 +13,14 @@ from opreg.conformance._device import fetch
 from opreg.conformance._differences import behaves_as_float32
 from opreg.conformance._faults import Fault, NotApplicable, Unsupported
 from opreg.conformance._trial import Trial
-from opreg.conformance._values import widen
+from opreg.conformance._values import Array, widen
 from opreg.core.dtypes import FLOAT64, as_dtype, kind
 from opreg.core.errors import KernelError, OpregError
 from opreg.core.registry import backend_of
 from opreg.core.resolve import Step
 
-# Whether a tie of 0 with -0 goes to one or the other is left open.
-_ANY_ZERO = ("reduce_max", "floor_divide", "remainder")
+# The sign of a zero quotient or remainder is left open.
+_ANY_ZERO = ("floor_divide", "remainder")
 
 
 def check_example(trial: Trial) -> None:
@@ -33,7 +33,7 @@ def check_values(trial: Trial) -> None:
     if mismatch is not None:
         check_order(trial)
     trial.wrong_output(mismatch)
-    if trial.example.is_required and trial.elementwise and trial.op.name not in _ANY_ZERO:
+    if trial.elementwise and trial.tied:
         _check_zeros(trial)
     _check_equivalent(trial)
     if trial.elementwise and trial.variant.group == "size":
@@ -43,11 +43,32 @@ def check_values(trial: Trial) -> None:
 
 
 def _check_zeros(trial: Trial) -> None:
-    (actual,), (expected,) = trial.outputs, trial.naive
-    if kind(actual.dtype) == "f" and trial.tied:
+    for position, (actual, expected) in enumerate(zip(trial.outputs, trial.naive, strict=True)):
+        if kind(actual.dtype) != "f" or trial.op.name in _ANY_ZERO:
+            continue
         zeros = (widen(actual) == 0) & (widen(expected) == 0)
         wrong = numpy.asarray(zeros & compare.differing_bits(actual, expected))
-        trial.wrong_output(compare.Mismatch(0, expected, actual, wrong) if wrong.any() else None)
+        if wrong.any() and not trial.example.is_required:
+            wrong = numpy.asarray(wrong & _sign_is_owed(trial, position))
+        if wrong.any():
+            trial.wrong_output(compare.Mismatch(position, expected, actual, wrong))
+
+
+def _sign_is_owed(trial: Trial, position: int) -> Array:
+    """Mark where one input is a zero, and the definition keeps the sign of its limit from there.
+
+    That binds `sin(-0)` and `abs(-0)`, but neither `relu(-0)` nor `maximum(0, -0)`.
+    """
+    inputs = trial.standard.inputs
+    real = [x is not None and kind(x.dtype) == "f" for x in inputs]
+    count = sum(x == 0 for x, is_real in zip(inputs, real, strict=True) if is_real)
+    nearby = [
+        numpy.where(x == 0, numpy.copysign(1e-6, x), x) if is_real else x
+        for x, is_real in zip(inputs, real, strict=True)
+    ]
+    limit = widen(trial.define(nearby)[position])
+    agrees = numpy.signbit(limit) == numpy.signbit(widen(trial.naive[position]))
+    return numpy.asarray((count == 1) & (abs(limit) > 0) & agrees)
 
 
 def _check_equivalent(trial: Trial) -> None:

@@ -357,5 +357,6 @@ class Trial:
     def _fault(
         self, mismatch: Mismatch, lead: str, shown: dict[str, Array], check: str | None
     ) -> Fault:
-        cause = lead + diagnose.likely_cause(mismatch, shown)
+        sized = self.variant.group == "size" or self.variant.name == "odd"
+        cause = lead + diagnose.likely_cause(mismatch, shown, sized)
         return Fault(cause, diagnose.table(mismatch, shown, self.elementwise), check)

@@ -184,6 +184,11 @@ def sign_of_zero_ignored():
     )
 
 
+@fault("values", "zero has the wrong sign")
+def negative_zero_lost():
+    return sine(kernel=lambda x: numpy.sin(x) + 0.0)
+
+
 @fault("values", "ties")
 def halves_round_up():
     return declare(lambda x: numpy.rint(x), kernel=lambda x: numpy.floor(x + 0.5))
@@ -507,6 +512,24 @@ def kernel_overwrites_its_input():
 def gradient_overwrites_the_head():
     scale = declare(lambda x, y: numpy.multiply(x, y, out=x), examples=PAIR)
     return sine(gradient=lambda grad, x: scale(grad, np.cos(x)))
+
+
+@fault("purity", "writes to its head")
+def rule_scales_the_head_in_place():
+    def gradient(grad, x):
+        grad *= np.cos(x)
+        return grad
+
+    return sine(gradient=gradient)
+
+
+@fault("purity", "writes to x")
+def rule_overwrites_a_saved_input():
+    def gradient(grad, x):
+        x[...] = np.cos(x)
+        return grad * x
+
+    return sine(gradient=gradient)
 
 
 @fault("purity", "scratch memory")

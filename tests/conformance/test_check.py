@@ -24,6 +24,14 @@ def test_a_failure_shows_the_call_the_numbers_and_a_replay_command():
     assert shlex.split(failure.replay)[-4:] == ["--case", failure.case, "--seed", "7"]
 
 
+@pytest.mark.parametrize("name", ["kernel_in_float32", "gradient_in_float32", "nan_dropped"])
+def test_the_first_diagnosis_is_the_right_one(name):
+    check, words, make = planted_ops.FAULTS[name]
+    cause = run_op(make(), opreg.cpu(), Options(checks=frozenset({check}))).failures[0].cause
+    assert words in cause
+    assert "tail" not in cause
+
+
 def test_a_case_depends_on_its_id_and_seed_alone():
     op = planted_ops.tail_past_vector_width()
     failure = run_op(op, opreg.cpu(), Options(3, VALUES)).failures[-1]
