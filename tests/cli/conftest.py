@@ -8,8 +8,10 @@ import pytest
 class Sandbox:
     """A folder to run commands in, with a site directory into which plugins are installed."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, bytecode):
         self.folder = folder
+        # Dozens of processes start, and compiling the sources anew would be most of their work.
+        self.variables = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode)}
         self.site = folder / "site"
         self.site.mkdir()
         self.paths = [str(self.site), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -29,10 +31,11 @@ class Sandbox:
         self.add_entry_point(name, name)
 
     def run(self, *command, **variables):
+        path = {"PYTHONPATH": os.pathsep.join(self.paths)}
         return subprocess.run(
             command,
             cwd=self.folder,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(self.paths)} | variables,
+            env=os.environ | self.variables | path | variables,
             capture_output=True,
             text=True,
             timeout=900,
@@ -46,11 +49,16 @@ class Sandbox:
         return self.python("-m", "opreg", *arguments)
 
 
+@pytest.fixture(scope="session")
+def bytecode(tmp_path_factory):
+    return tmp_path_factory.mktemp("bytecode")
+
+
 @pytest.fixture
-def sandbox(tmp_path):
-    return Sandbox(tmp_path)
+def sandbox(tmp_path, bytecode):
+    return Sandbox(tmp_path, bytecode)
 
 
 @pytest.fixture(scope="module")
-def shared_sandbox(tmp_path_factory):
-    return Sandbox(tmp_path_factory.mktemp("sandbox"))
+def shared_sandbox(tmp_path_factory, bytecode):
+    return Sandbox(tmp_path_factory.mktemp("sandbox"), bytecode)

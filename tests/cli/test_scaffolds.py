@@ -50,7 +50,7 @@ def test_a_new_backend_is_small_and_opaque(vendor):
 
 def test_a_new_backend_passes_on_its_own_kernels(vendor):
     ops = [f"--op={name}" for name in REQUIRED_PRIMITIVES]
-    process = vendor.opreg("conformance", "--backend=My-Device", "--check=values", *ops)
+    process = vendor.opreg("conformance", "--backend=My-Device", "--check=values", "-j1", *ops)
     assert (
         f"My-Device: {len(ops)} passed ({len(ops)} native), on a simulated device" in process.stdout
     )
