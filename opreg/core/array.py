@@ -90,7 +90,7 @@ class NDArray(Methods):
     @property
     def grad(self) -> NDArray | None:
         """The attached gradient, which has this array's shape, dtype and context."""
-        autograd.require_local(self, "reading the gradient of an array from outside")
+        trace.require_local(self, "reading the gradient of an array from outside")
         variable = autograd.variable_of(self)
         return None if variable is None else variable.grad
 

@@ -55,13 +55,6 @@ def variable_of(array: NDArray) -> tape.Variable | None:
     return None if ties is None else ties.variable
 
 
-def require_local(array: NDArray, what: str) -> None:
-    """Gradients attached to arrays from outside a graph are state that the graph cannot hold."""
-    active = current().trace
-    if active is not None and active.is_outside(array):
-        trace.require_eager(what)
-
-
 def _check_attachable(array: NDArray, grad_req: str) -> None:
     if grad_req not in _GRAD_REQS:
         raise ArgumentError(f"grad_req must be 'write', 'add' or 'null', not {grad_req!r}")
@@ -69,7 +62,7 @@ def _check_attachable(array: NDArray, grad_req: str) -> None:
         raise DTypeError(
             f"an array of {array.dtype} cannot have a gradient; cast it to a float with astype()"
         )
-    require_local(array, "attaching a gradient to an array from outside")
+    trace.require_local(array, "attaching a gradient to an array from outside")
 
 
 def _attach(array: NDArray, grad: NDArray, grad_req: str) -> tape.Variable:
@@ -305,7 +298,9 @@ def grad(
             if isinstance(target, tape.Boundary):
                 active.differentiated.add(target)
             else:
-                require_local(array, "autograd.grad() for an outside array that was written to")
+                trace.require_local(
+                    array, "autograd.grad() for an outside array that was written to"
+                )
     with Scope(recording=bool(create_graph)):
         found = _gradients_at(
             targets,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +19,12 @@ from opreg.core.state import Scope, State, current, quiet
 if TYPE_CHECKING:
     from opreg.core.op import Op
 
-_STEPS_KEPT = 2048
+_STEPS_KEPT = 4096  # By all ops together, so that ever-new shapes take a few megabytes.
 _SCALARS_KEPT = 1024
 _NO_ATTRIBUTES: Mapping[str, Any] = {}
 _new = object.__new__
 _scalars: dict[tuple[Any, ...], NDArray] = {}
+_kept: deque[tuple[Op[..., Any], Any]] = deque()
 
 
 def call(name: str, /, *inputs: Any, **attributes: Any) -> NDArray:
@@ -134,10 +136,12 @@ def _apply_unseen(
     step = resolve.resolve(op, tuple([x if x is None else x._spec for x in inputs]), attributes)
     # With no input to fix it, the context is the default one, which the key does not hold.
     if any(x is not None for x in args):
-        if len(op._steps) >= _STEPS_KEPT:
-            op._steps.clear()
-        specs = tuple([x if x is None else x._spec for x in args])
-        op._steps[specs + _attribute_key(kwargs)] = step
+        key = tuple([x if x is None else x._spec for x in args]) + _attribute_key(kwargs)
+        _kept.append((op, key))
+        op._steps[key] = step
+        if len(_kept) > _STEPS_KEPT:
+            owner, oldest = _kept.popleft()
+            owner._steps.pop(oldest, None)
     return _execute(step, inputs, state)
 
 

@@ -135,6 +135,13 @@ def require_eager(what: str) -> None:
         raise EagerOnlyError(f"{what} cannot be part of a graph")
 
 
+def require_local(array: NDArray, what: str) -> None:
+    """Gradients attached to arrays from outside a graph are state that the graph cannot hold."""
+    trace = state.current().trace
+    if trace is not None and trace.is_outside(array):
+        require_eager(what)
+
+
 def untraced() -> state.Scope:
     """Step out of any trace and recording, to make real arrays such as parameters."""
     return state.Scope(trace=None, recording=False)

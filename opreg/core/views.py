@@ -192,6 +192,8 @@ def _replace(array: NDArray, value: NDArray) -> None:
             node = tape.Rewritten(node, variable)
     elif variable:
         node = variable
+    elif node is not None and node.__class__ is not tape.Boundary:
+        trace.require_local(array, "an unrecorded write to an outside array, after a recorded one,")
     if ties is not None:
         if ties.link is not None:
             base, layout, _ = ties.link

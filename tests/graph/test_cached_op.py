@@ -414,3 +414,17 @@ def test_state_that_a_function_replaces_moves_on_at_each_call():
 def test_a_read_by_way_of_a_library_shows_the_users_line():
     with pytest.raises(errors.TraceError, match=r"numpy\.allclose\(x, 1\)"):
         opreg.CachedOp(lambda x: numpy.allclose(x, 1))(np.ones(1))
+
+
+def test_an_unrecorded_write_makes_an_attached_argument_a_starting_point_again():
+    def function(x):
+        x *= 3
+        with autograd.pause():
+            x += 1
+        return x * x
+
+    x = attached([1])
+    with pytest.warns(UserWarning, match="after a recorded one"), autograd.record():
+        y = opreg.CachedOp(function)(x)
+    y.backward()
+    assert (x.item(), x.grad.item()) == (4, 8)

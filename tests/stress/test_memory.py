@@ -7,7 +7,6 @@ import warnings
 import pytest
 
 from opreg import autograd, np
-from opreg.core import dispatch, host
 from stress.training import stepper
 from stress.workloads import attached, fill
 
@@ -56,14 +55,16 @@ def test_views_writes_and_higher_orders_make_no_cycles():
     assert gc.collect() == 0
 
 
-def test_ever_new_shapes_fill_no_cache_without_bound(monkeypatch):
-    monkeypatch.setattr(dispatch, "_STEPS_KEPT", 16)
-    step = stepper(hybrid=False)
-    monkeypatch.setattr(dispatch, "_SCALARS_KEPT", 16)
-    monkeypatch.setattr(host, "_CONSTANTS_KEPT", 16)
-    step((2,))
-    # With the caches unbounded, each shape would keep over a thousand.
-    assert blocks_kept_by(step, [(n,) for n in range(3, 103)]) < 100 * 200
+def test_ever_new_shapes_fill_no_cache_without_bound():
+    def step(size):
+        x = attached(size)
+        with autograd.record():
+            y = (np.tanh(x[1:] * size) + x.reshape(1, -1).T.sum()).mean()
+        y.backward()
+
+    step(2)
+    blocks_kept_by(step, range(300, 1400))
+    assert blocks_kept_by(step, range(1400, 1700)) < 300 * 20  # One cached step is about 20.
 
 
 def test_a_block_that_is_traced_again_and_again_warns_once():
