@@ -62,8 +62,8 @@ def test_ever_new_shapes_fill_no_cache_without_bound():
             y = (np.tanh(x[1:] * size) + x.reshape(1, -1).T.sum()).mean()
         y.backward()
 
-    step(2)
-    blocks_kept_by(step, range(300, 1400))
+    for size in range(300, 1400):
+        step(size)
     assert blocks_kept_by(step, range(1400, 1700)) < 300 * 20  # One cached step is about 20.
 
 
