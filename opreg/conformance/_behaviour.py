@@ -190,7 +190,7 @@ def _check_rule_writes(trial: Trial) -> None:
     result = trial.call(*inputs)
     pairs = zip(trial.heads, trial.outputs, strict=True)
     heads = trial.upload([numpy.zeros_like(out) if head is None else head for head, out in pairs])
-    offered = {
+    offered: dict[Any, Any] = {
         "shapes": tuple(None if x is None else x.shape for x in inputs),
         **dict(zip(signature.inputs, inputs, strict=False)),
         signature.variadic: tuple(inputs[len(signature.inputs) :]),
