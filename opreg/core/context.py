@@ -6,10 +6,11 @@ import math
 import operator
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any, ClassVar, TypeAlias
 
 from opreg.core import state
-from opreg.core.dtypes import DType
+from opreg.core.dtypes import DType, as_dtype
 from opreg.core.errors import ContextError, ShapeError
 
 Shape: TypeAlias = tuple[int, ...]
@@ -98,6 +99,12 @@ class Spec:
     context: Context
     size: int
 
+    def __new__(cls, shape: Sequence[int], dtype: Any, context: Context) -> Spec:
+        return spec_of(tuple(shape), as_dtype(dtype), as_context(context))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spec, (self.shape, self.dtype, self.context)
+
     def __repr__(self) -> str:
         return f"{self.dtype.name}{list(self.shape)} on {self.context}"
 
@@ -113,7 +120,7 @@ def spec_of(shape: Shape, dtype: DType, context: Context) -> Spec:
     if spec is None:
         if len(shape) > MAX_RANK:
             raise ShapeError(f"an array has at most {MAX_RANK} axes; this one has {len(shape)}")
-        spec = Spec()
+        spec = object.__new__(Spec)
         spec.shape, spec.dtype, spec.context = key
         spec.size = math.prod(shape)
         with _specs_lock:

@@ -43,15 +43,10 @@ class CudaFuser(Fuser):
         return render(group, CUDA).text
 
 
-def _flat(size: int, dtype: DType) -> Spec:
-    spec = Spec()
-    spec.shape, spec.size, spec.dtype, spec.context = (size,), size, dtype, gpu()
-    return spec
-
-
 @lru_cache(4096)
 def _caster(size: int, source: DType, target: DType) -> Kernel:
-    call = Call("astype", (_flat(size, source),), (_flat(size, target),), {}, gpu())
+    before, after = (Spec((size,), dtype, gpu()) for dtype in (source, target))
+    call = Call("astype", (before,), (after,), {}, gpu())
     group = elementwise_group(call)
     assert group is not None
     return _launcher(group)
