@@ -11,8 +11,9 @@ MXNET := .venv-mxnet
 demo: .venv/demo.installed
 	$(BIN)/python examples/quickstart.py
 
+# The tests run in parallel already, so each keeps BLAS to one thread.
 test: .venv/test.installed .venv/opencl.installed
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
 lint: .venv/lint.installed .venv/test.installed .venv/opencl.installed
 	$(BIN)/ruff check .

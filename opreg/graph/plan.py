@@ -52,7 +52,7 @@ class Plan:
         self._profiled: Kernel | None = None
 
     def __call__(self, buffers: Sequence[Buffer], reuse: bool = False) -> Sequence[Buffer]:
-        results: Sequence[Buffer]
+        results: list[Buffer]
         if current().profile is None:
             results = quiet().run(self._reusing if reuse else self._run, *buffers)
         else:
