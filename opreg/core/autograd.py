@@ -212,29 +212,33 @@ def backward(
     found: dict[Any, Any] = engine.propagate(
         _seeds(heads, head_grads), None, retain_graph=retain_graph
     )
-    # Nothing is written until everything is computed, so a failure changes no gradient.
     with _adding:
-        updates = []
-        totals: dict[int, NDArray] = {}  # Variables that share a gradient array add up in it.
-        for variable, result in found.items():
-            if variable.__class__ is tape.Boundary:
-                trace.require_eager("backward() into an array from outside")
-            if variable.grad_req == "null":
-                continue
-            earlier = totals.get(id(variable.grad))
-            if earlier is None and variable.grad_req == "add" and not variable.spent:
-                earlier = variable.grad
-            if earlier is not None:
-                result = earlier if result is tape.ZERO else earlier + result
-            elif result is tape.ZERO:
-                result = engine.zeros(variable.spec)
-            totals[id(variable.grad)] = result
-            updates.append((variable, result))
-        try:
-            _deliver(updates)
-        except KeyboardInterrupt:  # All of the gradients, or none.
-            _deliver(updates)
-            raise
+        _update(found)
+
+
+def _update(found: dict[Any, Any]) -> None:
+    # Nothing is written until everything is computed, so a failure changes no gradient.
+    updates = []
+    totals: dict[int, NDArray] = {}  # Variables that share a gradient array add up in it.
+    for variable, result in found.items():
+        if variable.__class__ is tape.Boundary:
+            trace.require_eager("backward() into an array from outside")
+        if variable.grad_req == "null":
+            continue
+        earlier = totals.get(id(variable.grad))
+        if earlier is None and variable.grad_req == "add" and not variable.spent:
+            earlier = variable.grad
+        if earlier is not None:
+            result = earlier if result is tape.ZERO else earlier + result
+        elif result is tape.ZERO:
+            result = engine.zeros(variable.spec)
+        totals[id(variable.grad)] = result
+        updates.append((variable, result))
+    try:
+        _deliver(updates)
+    except KeyboardInterrupt:  # All of the gradients, or none.
+        _deliver(updates)
+        raise
 
 
 def _deliver(updates: list[tuple[tape.Variable, NDArray]]) -> None:

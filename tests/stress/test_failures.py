@@ -2,6 +2,7 @@
 
 import contextvars
 import itertools
+import threading
 
 import numpy
 import pytest
@@ -82,7 +83,12 @@ def test_ctrl_c_at_any_line_of_backward():
             y = a * 2 + b * 3
         return y.backward, lambda: (a.grad.item(), b.grad.item())
 
-    assert set(interruptions(attempt, 2)) == {(0, 0), (2, 3)}
+    assert set(interruptions(attempt)) == {(0, 0), (2, 3)}
+    action, observe = attempt()
+    elsewhere = threading.Thread(target=action, daemon=True)  # It would wait for a lock left held.
+    elsewhere.start()
+    elsewhere.join(60)
+    assert observe() == (2, 3)
 
 
 @pytest.mark.parametrize("compile", ["never", "always"])

@@ -1,6 +1,7 @@
 """Wherever a step is interrupted, it has happened completely or not at all."""
 
 import itertools
+import linecache
 import sys
 
 import pytest
@@ -15,7 +16,9 @@ def interrupt(action, at):
     lines = itertools.count()
 
     def tracer(frame, event, argument):
-        if event == "line" and next(lines) == at:
+        # Raising where a `with` block ends would skip its exit, and leave a lock held for good.
+        source = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).lstrip()
+        if event == "line" and not source.startswith("with ") and next(lines) == at:
             raise KeyboardInterrupt
         return tracer
 
