@@ -146,6 +146,8 @@ def _write(base: NDArray, layout: Layout, value: NDArray) -> None:
         return  # The last step of `x[i] += v` writes a view onto itself.
     value = alias(value, value._node)
     if layout.shape == base.shape and layout.is_contiguous():
+        if value._node and current().recording:  # A node of its own, as a copy has.
+            value._node = tape.Node(value._spec, (value._node,))
         _replace(base, value)
     elif not _write_in_place(base, layout, value):
         attributes = {"strides": layout.strides, "offset": layout.offset}

@@ -136,3 +136,12 @@ def test_one_element_serves_where_mxnet_has_no_0_d_array():
 def test_a_kernel_for_a_device_type_is_refused():
     with pytest.raises(opreg.errors.DeclarationError, match="cpu_numpy"):
         opreg.composite("twice")(lambda x: x * 2).kernel("cpu")
+
+
+def test_an_array_that_is_wholly_overwritten_has_a_place_of_its_own_on_the_tape():
+    x, y = attached([1]), np.zeros(1)
+    view = y[:]
+    with autograd.record():
+        y[...] = x
+        total = view * 2 + x * 5
+    assert [g.item() for g in autograd.grad(total, [x, y])] == [7, 2]
