@@ -44,6 +44,7 @@ $(BIN)/python:
 
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/python -m compileall -q opreg ops backends
 	@touch $@
 
 .venv/opencl.installed: backends/opencl/pyproject.toml | $(BIN)/python

@@ -5,6 +5,7 @@ touches all of them, and each time is the median of its samples.
 """
 
 import argparse
+import compileall
 import contextlib
 import importlib.util
 import json
@@ -112,6 +113,8 @@ def main():
         if not (options.offline and name in workloads.PRETRAINED):
             print(f"measuring {name}", file=sys.stderr, flush=True)
             table[name] = compare(name, options)
+    for package in ("opreg", "opreg_ops", "opreg_cpu_numpy"):  # As installing them would.
+        compileall.compile_dir(Path(importlib.util.find_spec(package).origin).parent, quiet=1)
     starts = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(5)]
     print(report.markdown(table, statistics.median(starts)))
     if options.chart:

@@ -4,16 +4,17 @@ import random
 
 import numpy
 import pytest
-from numpy.testing import assert_allclose
+import scipy.special
+from numpy.testing import assert_allclose, assert_array_equal
 
 import opreg
 from opreg import autograd, np
 from opreg_cpu_numpy import backend
 
 
-@pytest.fixture(autouse=True)
-def _eager_stays_on_numpy(monkeypatch):
-    monkeypatch.setattr(backend, "_FASTER_IN_C", ())
+@pytest.fixture
+def on_numpy(monkeypatch):
+    monkeypatch.setattr(backend, "_FASTER_IN_C", {})
 
 
 def compare(function, arrays, dtype):
@@ -35,6 +36,7 @@ def draws(seed):
     return random.Random(seed), numpy.random.default_rng(seed), ["float32", "float64"][seed % 2]
 
 
+@pytest.mark.usefixtures("on_numpy")
 @pytest.mark.parametrize("seed", range(40))
 def test_products(seed):
     choose, rng, dtype = draws(seed)
@@ -47,6 +49,7 @@ def test_products(seed):
     compare(lambda a, b: views[left](a) @ views[right](b), [a, b], dtype)
 
 
+@pytest.mark.usefixtures("on_numpy")
 @pytest.mark.parametrize("seed", range(40))
 def test_convolutions(seed):
     choose, rng, dtype = draws(seed)
@@ -67,6 +70,7 @@ def test_convolutions(seed):
     compare(lambda *xs: opreg.get_op("conv")(*xs, **options), arrays, dtype)
 
 
+@pytest.mark.usefixtures("on_numpy")
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
 def test_pools(name, seed):
@@ -84,3 +88,23 @@ def test_pools(name, seed):
     ties = [-numpy.inf, numpy.nan, *[-1.0, 0.0, 1.0, 2.0] * 4]
     x = rng.choice(ties, (2, 3, *size))
     compare(lambda x: opreg.get_op(name)(x, **options), [x], dtype)
+
+
+@pytest.mark.parametrize("order", ["rows", "columns", "strided"])
+def test_large_eager_calls(order):
+    rng = numpy.random.default_rng(0)
+
+    def both(*shape):
+        data = rng.normal(size=shape).astype("float32")
+        if order == "columns":
+            return data, np.asarray(data.T.copy()).T
+        return data, np.asarray(data) if order == "rows" else np.asarray(data[::-1].copy())[::-1]
+
+    (a, x), (b, y), (c, row) = both(1031, 520), both(1031, 520), both(520)
+    assert_array_equal((x * y - row / x + 2).asnumpy(), a * b - c / a + 2)
+    assert_allclose(np.tanh(np.exp(x)).asnumpy(), numpy.tanh(numpy.exp(a)), rtol=1e-6)
+    assert_allclose(np.erf(x).asnumpy(), scipy.special.erf(a), rtol=1e-6)
+    (a, x), (w, weight), (b, bias) = both(13, 130), both(300, 130), both(300)
+    assert_allclose(opreg.get_op("linear")(x, weight, bias).asnumpy(), a @ w.T + b, atol=1e-4)
+    assert_allclose((weight @ x.T).asnumpy(), w @ a.T, atol=1e-4)
+    assert_allclose((x[:1] @ weight.T).asnumpy(), a[:1] @ w.T, atol=1e-4)

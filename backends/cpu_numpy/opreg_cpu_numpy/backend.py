@@ -10,20 +10,22 @@ from typing import TYPE_CHECKING, Any
 import numpy
 
 from opreg.backend import DTYPES, Backend, Call
-from opreg.codegen import Routine, Run, Task
 from opreg.errors import DeviceError
-from opreg.extend import Layout
 from opreg_cpu_numpy import kernels
 from opreg_cpu_numpy.kernels.shapes import window
-from opreg_cpu_numpy.table import FACTORIES, Array, Kernel
+from opreg_cpu_numpy.table import FACTORIES, WIDE_FLOATS, Array, Kernel
 
 if TYPE_CHECKING:
     from opreg_cpu_numpy.compiled.linker import CLinker
 
 _DTYPES = frozenset(DTYPES)
-# Eager calls this large repay the second that compiling their routine takes, once per machine.
-_LARGE = 1 << 15
-_FASTER_IN_C = ("conv", "conv_input_grad", "conv_weight_grad", "max_pool", "max_pool_grad")
+# From these numbers of elements, C beats NumPy: by its threads, its vector math or its tiles.
+_FASTER_IN_C = {
+    **dict.fromkeys(("conv", "conv_input_grad", "conv_weight_grad"), 1 << 15),
+    **dict.fromkeys(("max_pool", "max_pool_grad", "matmul", "linear", "erf"), 1 << 15),
+    **dict.fromkeys(("add", "subtract", "multiply", "divide", "tanh", "exp"), 1 << 19),
+}
+_SMALL_PRODUCT = 1 << 21  # Multiplications. Above this, BLAS is the faster.
 
 
 class CpuBackend(Backend):
@@ -50,12 +52,7 @@ class CpuBackend(Backend):
 
     def select(self, call: Call) -> Kernel | None:
         kernel = FACTORIES[call.name](call)
-        is_large = any(
-            spec and spec.size >= _LARGE for spec in (*call.inputs, *(call.outputs or ()))
-        )
-        if kernel is not None and is_large and call.name in _FASTER_IN_C:
-            return _compiled_on_first_call(call, kernel)
-        return kernel
+        return _compiled_on_first_call(call, kernel) if kernel and _is_faster_in_c(call) else kernel
 
     def wrap(self, kernel: Kernel, call: Call) -> Kernel:
         if call.outputs is not None and all(spec.shape for spec in call.outputs):
@@ -114,17 +111,24 @@ class CpuBackend(Backend):
         return {"numpy": numpy.__version__, **linker.runtime.details()}
 
 
+def _is_faster_in_c(call: Call) -> bool:
+    if call.name not in _FASTER_IN_C:
+        return False
+    specs = [spec for spec in (*call.inputs, *(call.outputs or ())) if spec]
+    if call.name in ("matmul", "linear"):
+        are_matrices = all(len(spec.shape) == 2 for spec in specs[:2])
+        if not are_matrices or specs[0].shape[0] * specs[1].size > _SMALL_PRODUCT:
+            return False
+    usable = all(spec.size and spec.dtype.char in WIDE_FLOATS for spec in specs)
+    return usable and max(spec.size for spec in specs) >= _FASTER_IN_C[call.name]
+
+
 def _compiled_on_first_call(call: Call, on_numpy: Kernel) -> Kernel:
     @cache
     def chosen() -> Kernel:
-        linker = _linker()
-        if isinstance(linker, DeviceError) or not linker.has_routine(call):
-            return on_numpy
-        specs = tuple(spec for spec in call.inputs if spec)
-        routine = Routine(call, tuple(Layout.whole(spec.shape) for spec in specs))
-        task = Task(routine, tuple(range(len(specs))), (len(specs),))
-        run = linker.link(Run((task,), specs, call.outputs or (), (), {}))
-        return lambda *arrays: run(*arrays[: len(specs)])[0]
+        from opreg_cpu_numpy.compiled import eager
+
+        return eager.kernel_for(call, on_numpy)
 
     return lambda *arrays: chosen()(*arrays)
 
