@@ -4,18 +4,34 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from opreg.core import dispatch, host, state, tape, views
 from opreg.core.array import NDArray, alias, wrap
+from opreg.core.backend import Buffer
 from opreg.core.context import Spec, current_context
 from opreg.core.errors import AutogradError
 from opreg.core.layout import Layout
 
+_SMALL = 4096
+
 
 def filled(value: int, spec: Spec) -> NDArray:
+    if spec.size <= _SMALL and state.current().direct:
+        return wrap(_shared_fill(value, spec), spec)
+    return _fill(value, spec)
+
+
+def _fill(value: int, spec: Spec) -> NDArray:
     fill = host.constant(value, spec.dtype, spec.context)
     return dispatch.call("full", fill, shape=spec.shape) if spec.shape else fill
+
+
+@lru_cache(64)
+def _shared_fill(value: int, spec: Spec) -> Buffer:
+    """A training loop asks for the same head of ones at every step."""
+    return _fill(value, spec)._buf
 
 
 def zeros(spec: Spec) -> NDArray:
@@ -117,7 +133,9 @@ def propagate(
                 # Rules run in the forward pass's mode, and make new arrays on its context.
                 context = (spec or next(filter(None, parents)).spec).context
                 if node.training is not now.training or context is not default:
-                    now = now.replace({"training": node.training, "contexts": (context,)})
+                    now = state.State(
+                        now.recording, node.training, (context,), now.trace, now.profile
+                    )
                     default = context
                     state.install(now)
                 if spec is not None and not is_zero:

@@ -179,10 +179,8 @@ def may_overwrite(array: NDArray) -> bool:
             _expire_views(array)
     if sys.getrefcount(array._buf) != 2:  # The array's reference, and this call's.
         return False
-    buffer = array._buf
-    return buffer.__class__ is not trace.Value and backend_of(array._spec.context).is_private(
-        buffer
-    )
+    is_real = array._buf.__class__ is not trace.Value
+    return is_real and backend_of(array._spec.context).is_private(array._buf)
 
 
 def _replace(array: NDArray, value: NDArray) -> None:
