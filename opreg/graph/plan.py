@@ -49,16 +49,13 @@ class Plan:
         self._last_read = {node: i for i, job in enumerate(self._jobs) for node in job.reads}
         self._last_read.update(dict.fromkeys(self._outputs, len(self._jobs)))
         self._run = self._reusing = self._build({}, profiled=False)
-        self._profiled: Kernel | None = None
+        self._profiled: script.Script | None = None
 
     def __call__(self, buffers: Sequence[Buffer], reuse: bool = False) -> Sequence[Buffer]:
-        results: list[Buffer]
         if current().profile is None:
-            results = quiet().run(self._reusing if reuse else self._run, *buffers)
-        else:
-            self._profiled = self._profiled or self._build({}, profiled=True)
-            results = self._profiled(*buffers)
-        return results
+            return quiet().run(self._reusing if reuse else self._run, *buffers)
+        self._profiled = self._profiled or self._build({}, profiled=True)
+        return self._profiled(*buffers)
 
     def allow_reuse(self, positions: Mapping[int, int]) -> bool:
         """Prepare to write some outputs over leaves, by position; say whether that is possible."""
@@ -81,7 +78,7 @@ class Plan:
         starts = [i for i, x in enumerate(linkers) if not (i and x and x is linkers[i - 1])]
         return list(itertools.starmap(range, itertools.pairwise([*starts, len(linkers)])))
 
-    def _build(self, reuse: Mapping[Node, Node], profiled: bool) -> Kernel:
+    def _build(self, reuse: Mapping[Node, Node], profiled: bool) -> script.Script:
         lines = []
         begun: set[Node] = set()
         for run in self._runs(profiled):

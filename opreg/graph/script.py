@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,9 @@ from opreg.core.backend import Buffer, Kernel
 from opreg.core.registry import backend_of, is_builtin
 from opreg.core.resolve import Step
 from opreg.graph.ir import Node
+
+
+Script = Callable[..., list[Buffer]]
 
 
 class Line(NamedTuple):
@@ -55,7 +58,7 @@ def function_of(
     constants: Mapping[Node, Buffer],
     lines: Sequence[Line],
     outputs: Sequence[Node],
-) -> Kernel:
+) -> Script:
     """Return a function of the leaves' buffers, which lets go of each value after its last use."""
     names: dict[Node | None, str] = {node: f"v{i}" for i, node in enumerate(leaves)}
     source = [f"def plan({', '.join(names.values())}):"]
@@ -80,5 +83,5 @@ def function_of(
         source += [f"    del {names[node]}" for node in dead if node not in line.writes]
     source.append(f"    return [{', '.join(names[node] for node in outputs)}]")
     exec("\n".join(source), namespace)
-    function: Kernel = namespace.pop("plan")  # Or the function and its globals would be a cycle.
+    function: Script = namespace.pop("plan")  # Or the function and its globals would be a cycle.
     return function
