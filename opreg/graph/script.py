@@ -12,7 +12,6 @@ from opreg.core.registry import backend_of, is_builtin
 from opreg.core.resolve import Step
 from opreg.graph.ir import Node
 
-
 Script = Callable[..., list[Buffer]]
 
 
