@@ -190,6 +190,16 @@ def has_expression(op: str, result: DType, operands: tuple[DType, ...]) -> bool:
     return op in ("astype", "bitcast") or op in _TABLES[kind(operands[-1])]
 
 
+def is_repeatable(op: str, dtype: DType) -> bool:
+    """Say whether an op gives the same bits wherever in a loop an element falls.
+
+    The C library's functions do not: their vector and scalar forms round differently.
+    """
+    written_out = op in ("exp", "tanh") and value_type(dtype) == "f32"
+    exact = op in ("sqrt", "floor", "ceil", "trunc", "copysign")
+    return written_out or exact or op not in (*UNARY_MATH, *BINARY_MATH)
+
+
 def _cast(source: DType, target: DType, x: str) -> str:
     if target == BOOL:
         return f"({x} != 0)"

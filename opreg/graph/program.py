@@ -71,7 +71,7 @@ class Program:
         if whole is not None:
             # What the forward pass stores anyway is kept; what it only passes through in a fused
             # loop is cheaper to compute again than to write and read back.
-            stored = Schedule(results, set(leaves), fuser_of).stored()
+            stored = Schedule(results, set(leaves), fuser_of).worth_keeping()
             needed = ancestry(lower([t.value for t in whole.outputs()]), stored)
             kept = [node for node in needed if node in stored]
         self._saved = leaves + kept

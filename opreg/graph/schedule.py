@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 import attrs
 
 from opreg.codegen import Fuser
+from opreg.codegen._expressions import is_repeatable
 from opreg.core.context import Context, Shape
 from opreg.graph.ir import Kind, Node, ancestry, consumers_of
 
@@ -121,8 +122,17 @@ class Schedule:
             if node in self._roots or not members.isdisjoint(self.consumers[node]):
                 members.add(node)
 
-    def stored(self) -> set[Node]:
-        """The computed values that reach memory."""
-        stored = {node for item in self.items if isinstance(item, Loop) for node in item.stored}
+    def worth_keeping(self) -> set[Node]:
+        """The values that a later pass should read rather than compute again.
+
+        Those reach memory anyway, or might come out differently, and then a gradient that looks
+        for `x == max(x)` would find nothing.
+        """
+        loops = [item for item in self.items if isinstance(item, Loop)]
         kinds = (*_WORK, Kind.PICK, Kind.CONCAT)
-        return stored | {n for n in self.nodes if n.kind in kinds and n.spec is not None}
+        return {node for loop in loops for node in loop.stored} | {
+            node
+            for node in self.nodes
+            if (node.kind in kinds and node.spec is not None)
+            or (node.kind is Kind.MAP and not is_repeatable(node.detail, node.spec.dtype))
+        }

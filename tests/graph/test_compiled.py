@@ -172,3 +172,21 @@ def test_the_cache_is_bounded_and_not_shared(tmp_path, monkeypatch):
     assert [key for key in "abcde" if cache.find(key)] == ["c", "d", "e"]
     cache.folder().chmod(0o777)
     assert cache.find("e") is None
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["sin", "log1p", "exp", "tanh"])
+def test_a_maximum_finds_its_place_again_in_backward(name, dtype):
+    """A vector loop and its scalar tail round library functions differently."""
+
+    def function(x, row):
+        y = getattr(np, name)(x)
+        return np.max(y, axis=0), y + row  # The row shortens forward's vector loop alone.
+
+    data = numpy.random.default_rng(0).uniform(0.1, 1.4, (5, 200, 3)).astype(dtype)
+    x = np.asarray(data)
+    x.attach_grad()
+    with opreg.autograd.record():
+        largest, _ = compiled(function)(x, np.ones(3, dtype=dtype))
+    largest.backward()
+    assert_array_equal(x.grad.asnumpy() != 0, data == data.max(0))
