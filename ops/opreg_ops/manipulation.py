@@ -156,7 +156,8 @@ def repeat(x: NDArray, /, *, repeats: int, axis: int = 0) -> NDArray:
     return _spread(x, [(size, 1) for size in x.shape], wide)
 
 
-def _diagonal_numbers(x: NDArray) -> NDArray:
+def diagonal_numbers(x: NDArray) -> NDArray:
+    """Return, for each place in a matrix of `x`, its column less its row."""
     if x.ndim < 2:
         raise ShapeError(f"needs an array with at least 2 axes, got shape {x.shape}")
     return creation.iota(x.shape[-1], x) - creation.iota(x.shape[-2], x)[:, None]
@@ -168,13 +169,13 @@ _TRIANGLES = [example((3, 4)), example((2, 4, 3), k=-1)]
 @composite("tril", examples=_TRIANGLES, exact=True)
 def tril(x: NDArray, /, *, k: int = 0) -> NDArray:
     """Zero the elements above diagonal `k` of each matrix."""
-    return comparison.where(_diagonal_numbers(x) <= k, x, scalar_like(0, x))
+    return comparison.where(diagonal_numbers(x) <= k, x, scalar_like(0, x))
 
 
 @composite("triu", examples=_TRIANGLES, exact=True)
 def triu(x: NDArray, /, *, k: int = 0) -> NDArray:
     """Zero the elements below diagonal `k` of each matrix."""
-    return comparison.where(_diagonal_numbers(x) >= k, x, scalar_like(0, x))
+    return comparison.where(diagonal_numbers(x) >= k, x, scalar_like(0, x))
 
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")

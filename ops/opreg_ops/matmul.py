@@ -26,7 +26,7 @@ def _batch_shape(x1: Shape, x2: Shape) -> Shape:
     return _matmul_shape(x1, x2)
 
 
-def _adjoint(x: NDArray) -> NDArray:
+def adjoint(x: NDArray) -> NDArray:
     axes = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
     return complex_parts.conjugated(shapes.transpose(x, axes=axes))
 
@@ -43,7 +43,7 @@ def batch_matmul(x1: Operand, x2: Operand, /) -> Any:
 
 @batch_matmul.gradient
 def _(grad: NDArray, x1: NDArray, x2: NDArray) -> Any:
-    return lambda: batch_matmul(grad, _adjoint(x2)), lambda: batch_matmul(_adjoint(x1), grad)
+    return lambda: batch_matmul(grad, adjoint(x2)), lambda: batch_matmul(adjoint(x1), grad)
 
 
 def _as_matrices(x1: NDArray, x2: NDArray) -> tuple[NDArray, NDArray]:
@@ -85,7 +85,7 @@ def matmul(x1: NDArray, x2: NDArray, /) -> NDArray:
 @matmul.gradient
 def _(grad: NDArray, x1: NDArray, x2: NDArray) -> Any:
     if x1.ndim == 2 == x2.ndim:
-        return lambda: grad @ _adjoint(x2), lambda: _adjoint(x1) @ grad
+        return lambda: grad @ adjoint(x2), lambda: adjoint(x1) @ grad
     left, right = _as_matrices(x1, x2)
     grad = shapes.reshape(grad, shape=_matmul_shape(left.shape, right.shape))
 
@@ -97,6 +97,6 @@ def _(grad: NDArray, x1: NDArray, x2: NDArray) -> Any:
         return shapes.reshape(result, shape=x.shape)
 
     return (
-        lambda: restored(grad @ _adjoint(right), left, x1),
-        lambda: restored(_adjoint(left) @ grad, right, x2),
+        lambda: restored(grad @ adjoint(right), left, x1),
+        lambda: restored(adjoint(left) @ grad, right, x2),
     )

@@ -9,6 +9,8 @@ from opreg_ops import comparison, complex_parts, creation, exponential, reductio
 from opreg_ops.common import Operand, Shape, real_dtype
 from opreg_ops.linalg import domains, matrices, solving, spectral
 from opreg_ops.linalg.matrices import rounded, square_shape, working
+from opreg_ops.manipulation import diagonal_numbers
+from opreg_ops.matmul import adjoint
 
 _SQUARES: dict[str, Any] = {
     "examples": [example((3, 3)), example((2, 2, 2)), example((2, 0, 0))],
@@ -40,7 +42,7 @@ def _(grad: tuple[NDArray, ...], out: tuple[NDArray, ...], x: NDArray) -> Any:
     # A singular matrix whose logarithm is not used must not bring in its inverse's NaN.
     idle = ((sign == 0) & (weight == 0))[..., None, None]
     identity = matrices.identity_like(x)
-    inverse = solving.divided(matrices.adjoint(comparison.where(idle, identity, x)), identity)
+    inverse = solving.divided(adjoint(comparison.where(idle, identity, x)), identity)
     return weight[..., None, None] * inverse
 
 
@@ -89,6 +91,6 @@ def _(grad: NDArray, x: NDArray) -> Any:
     # sum(cofactors(x) * g) is the sum over j of the determinant of x with column j taken from g.
     # Differentiating that divides by nothing, at the price of n matrices for each one.
     conj, where = complex_parts.conjugated, comparison.where
-    replaced = (matrices.diagonal_numbers(x) == 0)[:, None, :]
+    replaced = (diagonal_numbers(x) == 0)[:, None, :]
     variants = where(replaced, conj(grad)[..., None, :, :], working(x)[..., None, :, :])
     return conj(reductions.sum(where(replaced, 0, cofactors(variants)), axis=-3))

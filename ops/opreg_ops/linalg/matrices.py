@@ -7,8 +7,10 @@ import numpy
 
 from opreg import NDArray, rules
 from opreg.errors import ArgumentError, DTypeError, ShapeError
-from opreg_ops import comparison, complex_parts, creation, reductions
+from opreg_ops import comparison, complex_parts, reductions
 from opreg_ops.common import DType, Shape, accumulator, real_dtype
+from opreg_ops.manipulation import diagonal_numbers
+from opreg_ops.matmul import adjoint
 
 
 def matrix_shape(x: Shape) -> Shape:
@@ -47,15 +49,6 @@ def rounded(result: NDArray, x: NDArray) -> NDArray:
     """Undo `working`, for a result that was computed from `x`."""
     dtype = rules.to_inexact(x.dtype)
     return result.astype(dtype if result.dtype.kind == "c" else real_dtype(dtype), copy=False)
-
-
-def adjoint(x: NDArray) -> NDArray:
-    return complex_parts.conjugated(x.mT)
-
-
-def diagonal_numbers(x: NDArray) -> NDArray:
-    """Return, for each place in a matrix of `x`, its column less its row."""
-    return creation.iota(x.shape[-1], x) - creation.iota(x.shape[-2], x)[:, None]
 
 
 def identity_like(x: NDArray) -> NDArray:

@@ -11,7 +11,9 @@ from opreg.extend import require
 from opreg_ops import comparison, manipulation, shapes
 from opreg_ops.common import BOOL, DType, Operand, Shape
 from opreg_ops.linalg import domains, matrices
-from opreg_ops.linalg.matrices import adjoint, rounded, square_shape, working
+from opreg_ops.linalg.matrices import rounded, square_shape, working
+from opreg_ops.manipulation import diagonal_numbers
+from opreg_ops.matmul import adjoint
 
 
 def _system_shapes(a: Shape, b: Shape) -> list[Shape]:
@@ -133,7 +135,7 @@ def solve_triangular(
     """Solve `a @ x = b`, reading one triangle of `a`. A zero on the diagonal raises LinAlgError."""
     a = manipulation.triu(a) if upper else manipulation.tril(a)
     if unit_diagonal:
-        a = comparison.where(matrices.diagonal_numbers(a) == 0, 1, a)
+        a = comparison.where(diagonal_numbers(a) == 0, 1, a)
     columns = b[:, None] if b.ndim == 1 else b
     if upper:
         x = _checked_solution(a, columns)

@@ -13,7 +13,9 @@ from opreg.errors import ShapeError
 from opreg_ops import comparison, complex_parts, creation, reductions, shapes
 from opreg_ops.common import DType, Operand, Shape, real_dtype
 from opreg_ops.linalg import domains, matrices, triangular
-from opreg_ops.linalg.matrices import adjoint, matrix_shape, rounded, square_shape, working
+from opreg_ops.linalg.matrices import matrix_shape, rounded, square_shape, working
+from opreg_ops.manipulation import diagonal_numbers
+from opreg_ops.matmul import adjoint
 
 PIVOT_SHARE = 0.9999
 
@@ -68,7 +70,7 @@ def _skew(x: NDArray) -> NDArray:
 
 def _in_own_basis(of_values: NDArray, rotation: NDArray, values: NDArray) -> NDArray:
     """Put the values' gradient on the diagonal, and `rotation` over their gaps elsewhere."""
-    diagonal = matrices.diagonal_numbers(rotation) == 0
+    diagonal = diagonal_numbers(rotation) == 0
     gaps = comparison.where(diagonal, 1, values[..., None, :] - values[..., None])
     return comparison.where(diagonal, of_values[..., None], _quotient(rotation, gaps))
 

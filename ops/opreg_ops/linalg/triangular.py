@@ -10,7 +10,8 @@ from opreg.extend import require
 from opreg_ops import comparison, creation, shapes
 from opreg_ops.common import Operand, Shape
 from opreg_ops.linalg import determinants, domains, matrices, solving
-from opreg_ops.linalg.matrices import adjoint, matrix_shape, rounded, square_shape, working
+from opreg_ops.linalg.matrices import matrix_shape, rounded, square_shape, working
+from opreg_ops.matmul import adjoint
 
 _POSITIVE = {"x": domains.positive_definite}
 _FULL_RANK = {"x": domains.well_conditioned}
