@@ -14,6 +14,7 @@ from opreg.conformance._model.run import source_of
 from opreg.conformance._reports import html, json, junit, terminal, words
 from opreg.conformance._results import Options
 from opreg.conformance._verdicts import FAILING, Cell, Run
+from opreg.errors import ArgumentError
 
 _RENDERERS = {"json": json.render, "junit": junit.render, "html": html.render}
 # A worker takes over 3 GB for an op's largest deep cases. Two of those stay within 8 GB.
@@ -33,6 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
             checks=frozenset(arguments.check) or None,
             case=arguments.case,
             level=arguments.level,
+            exhaustive=bool(arguments.baseline or arguments.json),  # Any JSON may be a baseline.
         ),
         shard=arguments.shard,
         manifest=arguments.manifest,
@@ -47,7 +49,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 def merge(arguments: argparse.Namespace) -> int:
     finish = _finisher(arguments)
-    return finish(_merge.merged([(path, _stored.load(path)) for path in arguments.files]))
+    try:
+        run = _merge.merged([(path, _stored.load(path)) for path in arguments.files])
+    except ArgumentError as error:
+        # A dashboard must show why the gate failed. JSON would replace a baseline with nothing.
+        refusal = Run((), (), (str(error),), (), seed=0, shard=(1, 1), seconds=0.0, scope=None)
+        for flag, path in _output.report_files(arguments, ("junit", "html")).items():
+            _output.write(path, _RENDERERS[flag](refusal))
+        raise
+    return finish(run)
 
 
 def _finisher(arguments: argparse.Namespace) -> Callable[[Run], int]:

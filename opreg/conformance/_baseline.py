@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
 from opreg.conformance._changes import Change, Comparison, Kind
 from opreg.conformance._reports.words import WAYS
-from opreg.conformance._results import MOST_FAILURES, USERS_MODEL, Failure, How
+from opreg.conformance._results import USERS_MODEL, Failure, How
 from opreg.conformance._verdicts import Cell, Run, Scope, Target, Verdict
 
 Found = Iterator[tuple[Kind, str]]
@@ -96,14 +95,19 @@ class _Baseline:
     def _failures(self, cell: Cell, old: Cell | None, statements: set[str]) -> Found:
         before = {verdict.check: verdict for verdict in old.verdicts} if old else {}
         in_full = self.options.case is None and not cell.report.reason
+        if old and old.report.failures and cell.report.failures:
+            if cell.report.reason:
+                yield "changed", f"a new fault would go unseen, since {cell.report.reason}"
+            elif cell.report.op == USERS_MODEL:
+                yield "changed", "a new fault in an op that is known to fail would go unseen"
         for verdict in cell.verdicts:
             check, earlier = verdict.check, before.get(verdict.check, Verdict(verdict.check, 0))
             known, failing = earlier.all_failures, verdict.all_failures
-            new = [f for f in verdict.failures if self._is_new(f, failing, known)]
+            new = [f for f in verdict.failures if self._is_new(f, known)]
             self.new_failures.update(new)
             if new:
                 yield "worse", f"{check} fails{_in(f.dtype for f in new)}: {new[0].cause}"
-            yield from self._behind_known(verdict, earlier)
+            yield from self._other_cause(verdict, earlier)
             # An entry that was there already must not hide that something broke under it.
             hidden = [
                 failure.dtype
@@ -121,28 +125,19 @@ class _Baseline:
             if earlier.cases and not (verdict.cases or cell.report.failures) and in_full:
                 yield "worse" if self.same_cases else "changed", f"{check} no longer runs"
 
-    def _behind_known(self, verdict: Verdict, earlier: Verdict) -> Found:
-        """Say what a known failure may be hiding."""
-        causes = {(f.case, f.dtype): f.cause for f in earlier.failures}
-        known = [f for f in verdict.failures if (f.case, f.dtype) in causes]
-        if other := [f for f in known if self.same_cases and f.cause != causes[f.case, f.dtype]]:
-            yield "changed", f"{verdict.check} fails in another way: {other[0].cause}"
-        counts = Counter(f.dtype for f in known)
-        if stopped := [dtype for dtype, count in counts.items() if count >= MOST_FAILURES]:
-            advice = "to run its later cases, name these with `case` in the manifest"
-            yield "changed", f"{verdict.check} stops at known failures{_in(stopped)}; {advice}"
+    def _other_cause(self, verdict: Verdict, earlier: Verdict) -> Found:
+        causes = {(f.case, f.dtype): f.cause for f in earlier.failures if self.same_cases}
+        for failure in verdict.failures:
+            old = causes.get((failure.case, failure.dtype), failure.cause)
+            short, long = sorted([old, failure.cause], key=len)
+            # Only a check's first failures are traced to a circumstance, which is in brackets.
+            if long != short and not long.startswith(f"{short} ("):
+                yield "changed", f"{verdict.check} fails in another way: {failure.cause}"
+                return
 
-    def _is_new(
-        self, failure: Failure, failing: Sequence[Failure], known: Sequence[Failure]
-    ) -> bool:
+    def _is_new(self, failure: Failure, known: Sequence[Failure]) -> bool:
         before = [other.case for other in known if other.dtype == failure.dtype]
-        if not before or not self.same_cases or failure.case in before:
-            return not before
-        # A check stops after so many failures, and mending one of them uncovers the next.
-        now = [other.case for other in failing if other.dtype == failure.dtype]
-        left = [place for place, case in enumerate(now) if case in before]
-        is_next = bool(left) and now.index(failure.case) > left[-1]
-        return not (is_next and len(left) < len(before) >= MOST_FAILURES)
+        return failure.case not in before if self.same_cases else not before
 
     def _coverage(self, cell: Cell, old: Cell | None) -> Found:
         if old is None:

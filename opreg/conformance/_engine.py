@@ -168,17 +168,20 @@ class Tally:
         self.skipped: dict[str, Skip] = {}
         self.started = time.perf_counter()
 
-    def is_open(self, check: str, dtype: str | None = None) -> bool:
-        if check not in self.failures:
-            return False
+    def has_enough(self, check: str, dtype: str | None) -> bool:
         found = [f.case for f in self.failures[check].values() if f.dtype == dtype]
-        return sum(not self.options.excuses(case) for case in found) < MOST_FAILURES
+        return sum(not self.options.excuses(case) for case in found) >= MOST_FAILURES
+
+    def is_open(self, check: str, dtype: str | None = None) -> bool:
+        return check in self.failures and (
+            self.options.exhaustive or not self.has_enough(check, dtype)
+        )
 
     def fail(
         self, check: str, case: str, cause: str, detail: str = "", dtype: str | None = None
     ) -> None:
         if self.is_open(check, dtype):
-            seed = self.options.seed
+            seed, detail = self.options.seed, "" if self.has_enough(check, dtype) else detail
             failure = Failure(self.name, self.backend, check, case, cause, detail, dtype, seed)
             self.failures[check].setdefault(case, failure)
 
@@ -281,7 +284,8 @@ class _OpRun:
                     tally.skip(check, case.id, fault)
                 if not isinstance(fault, Fault):
                     continue
-                when = _isolate.circumstance(case, partial(self.fails, check, case.id))
+                fails = partial(self.fails, check, case.id)
+                when = "" if tally.has_enough(check, dtype) else _isolate.circumstance(case, fails)
                 if tally.blame(trial, fault, check, checks, when) != check:
                     continue
             tally.cases[check] += 1

@@ -93,7 +93,7 @@ def coarser(*precisions: str) -> Precision:
 
 
 MOST_FAILURES = 3
-"""Of one check in one dtype: more would say the same, and take long to diagnose."""
+"""Of one check in one dtype, told in full: more would say the same, and take long to diagnose."""
 
 
 def matches(pattern: str | None, name: str | None) -> bool:
@@ -138,6 +138,8 @@ class Options:
     matmul_precision: Precision = attrs.field(default="float32")
     excused: tuple[str, ...] = ()
     """Patterns of the cases that are expected to fail, and so never end a check early."""
+    exhaustive: bool = False
+    """Go on past `MOST_FAILURES`. Under a baseline, a new fault could else hide behind old ones."""
 
     @level.validator
     def _check_level(self, _: object, level: object) -> None:

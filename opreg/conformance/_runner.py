@@ -122,6 +122,10 @@ def run(
 
 
 def _select_ops(selection: Selection) -> list[str]:
+    for name in NOT_OPS.keys() & selection.ops:
+        checks = " ".join(f"--check {check}" for check in NOT_OPS[name])
+        way = "--model FILE.py:FUNCTION" if name == USERS_MODEL else checks
+        raise ArgumentError(f"{name} is no op; to run it alone, give {way}")
     named = sorted({registry.get_op(name).name for name in selection.ops})
     wants = selection.options.wants
     named += [] if selection.model is None else [USERS_MODEL]

@@ -54,7 +54,11 @@ class Merge:
         self.text, self.error = capsys.readouterr()
         if self.error:
             assert self.status == 1
-            assert not any(path.exists() for path in files.values())
+            assert not files["json"].exists()
+            refusal = ElementTree.parse(files["junit"]).getroot()
+            assert refusal.find(".//error").text in self.error
+            assert "conformance: failed" in files["html"].read_text(encoding="utf-8")
+            require_junit_10(refusal)
             return
         self.json = json.loads(files["json"].read_text(encoding="utf-8"))
         self.junit = ElementTree.parse(files["junit"]).getroot()

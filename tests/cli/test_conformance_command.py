@@ -146,6 +146,9 @@ def test_a_run_that_misses_what_was_asked_for_fails(box, arguments, message):
     [
         ("--op subtrac", "did you mean 'subtract'"),
         ("--backend cpu_nump", "did you mean 'cpu_numpy'"),
+        ("--op (networks)", "give --check training"),
+        ("--op (backend)", "give --check primitives --check transfer"),
+        ("--op (model)", "give --model FILE.py:FUNCTION"),
         ("--shard 0/2", "I from 1 to N"),
         ("--shard 3/2", "I from 1 to N"),
         ("--jobs 0", "from 1 up"),
@@ -182,13 +185,43 @@ def test_the_guides_workflow_shards_and_gates(box):
     tests = ElementTree.parse(box.folder / "junit.xml").iter("testcase")
     assert {test.get("classname") for test in tests} >= {"cpu_numpy.t.sound", "cpu_numpy.t.wrong"}
 
-    (box.folder / "conformance.json").rename(box.folder / "old.json")
-    known = Outcome(
-        box, "--op=t.wrong", "--backend=cpu_numpy", "--check=values", "--baseline=old.json"
-    )
-    (note,) = known.json["baseline"]["changes"]
-    assert (known.status, note["kind"]) == (0, "changed")
-    assert note["what"].startswith("values stops at known failures in float32, float64")
+
+
+@pytest.mark.parametrize("way", ["run", "merge"])
+def test_a_new_fault_does_not_hide_behind_many_known_ones(sandbox, way):
+    sandbox.add_plugin("own_ops", TWO_FAULTS)
+    run = ("-m", "opreg", "conformance", "--op=own.twice", "--backend=cpu_numpy", "--check=values")
+    assert sandbox.run(sys.executable, *run, "--json=old.json").returncode == 1
+
+    def gate(**environment):
+        if way == "run":
+            return sandbox.run(sys.executable, *run, "--baseline=old.json", **environment)
+        sandbox.run(sys.executable, *run, "--json=new.json", **environment)
+        return sandbox.opreg("conformance", "merge", "new.json", "--baseline=old.json")
+
+    assert "old.json: no change" in gate().stdout
+    assert gate(MENDED="1").returncode == 0
+    worse = gate(NEW_FAULT="1")
+    assert worse.returncode == 1
+    assert "worse: own.twice on cpu_numpy: values fails in float32" in worse.stdout
+
+
+TWO_FAULTS = """
+import os
+import opreg
+
+@opreg.composite("own.twice", examples=[opreg.example((3, 4))], dtype=opreg.rules.floating)
+def twice(x):
+    return x + x
+
+@twice.kernel("cpu_numpy", dtypes=["float32"])
+def _(x):
+    known = x.size <= 5000 and not ("MENDED" in os.environ and x.ndim != 2)
+    return x * 3 if known or (x.size > 5000 and "NEW_FAULT" in os.environ) else x * 2
+
+def opreg_operators():
+    return [twice]
+"""
 
 
 def test_the_op_guide_covers_every_tool():

@@ -200,8 +200,13 @@ CHANGES = {
     "a failure": (one(), one("float32/x"), ["worse a values fails in float32: off by 1"]),
     "another case": (one("float32/x"), one("float32/x", "float32/y"), ["worse a values fails"]),
     "a repair": (one("float32/x"), one(), ["better a values no longer fails in float32"]),
-    "one uncovered": (one(*THREE), one(*THREE[1:], "float32/e"), []),
-    "a stop": (one(*THREE), one(*THREE), ["changed a values stops at known failures in float32"]),
+    "a later one": (one(*THREE), one(*THREE, "float32/e"), ["worse a values fails"]),
+    "one for another": (one(*THREE), one(*THREE[1:], "float32/e"), ["worse a values fails"]),
+    "cases left out": (
+        one(*THREE, reason="it crashed"),
+        one(*THREE, reason="it crashed"),
+        ["changed a a new fault would go unseen, since it crashed"],
+    ),
     "an earlier one": (one(*THREE), one("float32/a", *THREE[:2]), ["worse a values fails"]),
     "another seed": (
         one("float32/x"),

@@ -49,7 +49,8 @@ def examine(inquiry: Inquiry, function: Any, args: tuple[Any, ...], training: bo
 class _FailureOfACall(Failure):
     @property
     def replay(self) -> str:
-        return f"{super().replay} --model FILE.py:FUNCTION"
+        # The model came as an object, so only its user can name a file that makes it.
+        return f"{super().replay} --model FILE.py:FUNCTION  # one that returns (model, *args)"
 
 
 def check(
