@@ -15,7 +15,7 @@ from opreg_cpu_numpy import backend
 
 @pytest.fixture
 def on_numpy(monkeypatch):
-    monkeypatch.setattr(backend, "_FASTER_IN_C", {})
+    monkeypatch.setattr(backend, "IN_C", {})
 
 
 def compare(function, arrays, dtype):

@@ -17,20 +17,13 @@ from opreg.extend import references
 from opreg_cpu_numpy import halves, kernels
 from opreg_cpu_numpy.kernels import updates
 from opreg_cpu_numpy.kernels.shapes import window
-from opreg_cpu_numpy.table import FACTORIES, TABLE, WIDE_FLOATS, Array, Kernel
+from opreg_cpu_numpy.table import FACTORIES, IN_C, NEVER, TABLE, WIDE_FLOATS, Array, Kernel
 
 if TYPE_CHECKING:
     from opreg_cpu_numpy.compiled.linker import CLinker
 
 _DTYPES = frozenset(DTYPES)
 _MEMORY_KEYS = (b"VmRSS", b"VmHWM", b"MemTotal")
-# From these numbers of elements, C beats NumPy: by its threads, its vector math or its tiles.
-_FASTER_IN_C = {
-    **dict.fromkeys(("conv", "conv_input_grad", "conv_weight_grad"), 1 << 15),
-    **dict.fromkeys(("max_pool", "max_pool_grad", "matmul", "linear", "erf"), 1 << 15),
-    "where": 1 << 15,
-    **dict.fromkeys(("add", "subtract", "multiply", "divide", "tanh", "exp"), 1 << 19),
-}
 # From this many multiplications, NumPy's product would leave BLAS's threads spinning against ours.
 _THREADED_PRODUCT = 450_000
 
@@ -134,14 +127,15 @@ class CpuBackend(Backend):
 
 
 def _is_faster_in_c(call: Call) -> bool:
-    if call.name not in _FASTER_IN_C:
+    least = IN_C.get(call.name, NEVER).wide
+    if least is None:
         return False
     specs = [spec for spec in (*call.inputs, *(call.outputs or ())) if spec]
     if not all(spec.size and spec.dtype.char in f"?{WIDE_FLOATS}" for spec in specs):
         return False
     if specs[-1].dtype.char == "?":
         return False
-    is_large = max(spec.size for spec in specs) >= _FASTER_IN_C[call.name]
+    is_large = max(spec.size for spec in specs) >= least
     if call.name not in ("matmul", "linear"):
         return is_large
     left, right = specs[0].shape, specs[1].shape

@@ -6,19 +6,14 @@ import attrs
 
 from opreg.backend import Call, Spec
 from opreg_cpu_numpy.kernels.reductions import is_long_product
-from opreg_cpu_numpy.table import Array, Kernel
+from opreg_cpu_numpy.table import IN_C, NEVER, Array, Kernel
 
 _HALVES = frozenset("eE")
-_MANY = 1 << 15
-_OPS = {
-    *("add", "subtract", "multiply", "divide", "astype", "where", "sum", "matmul"),
-    *("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"),
-    *("conv", "conv_input_grad", "conv_weight_grad", "max_pool", "max_pool_grad"),
-}
 
 
 def is_large(call: Call) -> bool:
-    if call.name not in _OPS:
+    least = IN_C.get(call.name, NEVER).half
+    if least is None:
         return False
     specs = [spec for spec in (*call.inputs, *(call.outputs or ())) if spec]
     dtypes = {spec.dtype.char for spec in specs} - {"f" if call.name == "astype" else "?"}
@@ -26,7 +21,7 @@ def is_large(call: Call) -> bool:
         return False
     if call.name == "matmul" and is_long_product(call):
         return False
-    return all(spec.size for spec in specs) and max(spec.size for spec in specs) >= _MANY
+    return all(spec.size for spec in specs) and max(spec.size for spec in specs) >= least
 
 
 def kernel_for(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy
 
@@ -21,6 +21,30 @@ FLOATS = "e" + WIDE_FLOATS
 COMPLEX = "FD"
 NUMPY = BOOLS + INTEGERS + FLOATS + COMPLEX
 ALL = NUMPY + "E"
+
+
+class Least(NamedTuple):
+    """From how many elements an eager call is faster in C, for wide floats and half precision."""
+
+    wide: int | None
+    half: int | None
+
+
+# C wins by its threads, its vector math or its tiles, and by converting halves inside its loops.
+_MANY, _VERY_MANY = 1 << 15, 1 << 19
+NEVER = Least(None, None)
+IN_C = {
+    name: least
+    for names, least in (
+        ("conv conv_input_grad conv_weight_grad", Least(_MANY, _MANY)),
+        ("max_pool max_pool_grad matmul where", Least(_MANY, _MANY)),
+        ("linear erf", Least(_MANY, None)),
+        ("add subtract multiply divide", Least(_VERY_MANY, _MANY)),
+        ("tanh exp", Least(_VERY_MANY, None)),
+        ("astype sum less less_equal greater greater_equal equal not_equal", Least(None, _MANY)),
+    )
+    for name in names.split()
+}
 
 FACTORIES: dict[str, Factory] = {}
 TABLE: dict[str, Kernel] = {}  # For opreg, which reads what a backward kernel names.

@@ -101,18 +101,6 @@ INLINE i64 piece_of(i64 size, i64 most, i64 tile) {
     return ((size + count - 1) / count + tile - 1) / tile * tile;
 }
 
-/* A worker starts on a share of its own, as in threads.c, so that it meets rows that it has cached. */
-typedef struct { i64 workers, taken[64]; } Shares;
-
-static i64 next_block(Shares *shares, i64 worker, i64 count) {
-    for (i64 i = 0; i < shares->workers; i++) {
-        const i64 share = (worker + i) % shares->workers;
-        const i64 at = count * share / shares->workers + __atomic_fetch_add(&shares->taken[share], 1, __ATOMIC_RELAXED);
-        if (at < count * (share + 1) / shares->workers) return at;
-    }
-    return -1;
-}
-
 /* Each worker has a Room in the last buffer, and takes blocks until none is left. */
 static void take_blocks(const Work *work, i64 worker, i64 end) {
     const Product *s = (const Product *)work->n;
@@ -120,8 +108,9 @@ static void take_blocks(const Work *work, i64 worker, i64 end) {
     const i64 is_alone = s->count * down == 1;
     const i64 wide = piece_of(s->n, is_alone ? least(WIDE, (s->n + 1) / 2) : WIDE, PANEL);
     const i64 across = (s->n + wide - 1) / wide;
-    for (i64 block; (block = next_block(work->extra, worker, s->count * down * across)) >= 0;) {
-        const i64 top = block / across % down * high, side = block % across * wide;
+    i64 passed = 0;
+    for (Piece piece; (piece = next_piece(work->extra, worker, &passed, s->count * down * across, 1)).end;) {
+        const i64 block = piece.begin, top = block / across % down * high, side = block % across * wide;
         i64 item = block / across / down;
         Operand a = {(S *)work->p[0] + top * s->a_down, s->a_down, s->a_across};
         Operand b = {(S *)work->p[1] + side * s->b_across, s->b_across, s->b_down};
@@ -136,5 +125,7 @@ static void take_blocks(const Work *work, i64 worker, i64 end) {
 
 void matmul_in_blocks(Parallel *parallel, char **p, const i64 *arguments) {
     const Product *s = (const Product *)(arguments + 1);
-    parallel(take_blocks, &(Work){p, (const i64 *)s, &(Shares){arguments[0]}}, arguments[0], s->count * s->m * s->n * s->k / 2);
+    Shares shares;
+    open_shares(&shares, arguments[0]);
+    parallel(take_blocks, &(Work){p, (const i64 *)s, &shares}, arguments[0], s->count * s->m * s->n * s->k / 2);
 }

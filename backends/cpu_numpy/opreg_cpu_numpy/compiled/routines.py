@@ -90,7 +90,7 @@ def invocation_of(routine: Routine, runtime: Runtime) -> Invocation:
     is_large = min(rows, columns) >= _FEW_LINES and rows * columns * depth > _SMALL_PRODUCT
     if element in _HALVES or (is_large and runtime.has_wide_vectors):
         library, workers = (
-            _library(element, "i64", "tiles.c", "product.h", "packed.h", "blocks.c"),
+            _library(element, "i64", "tiles.c", "product.h", "packed.h", "shares.c", "blocks.c"),
             _workers(),
         )
         cost, room = output.size * depth, workers * _ROOM_BYTES

@@ -53,7 +53,7 @@ class Runtime:
     def __init__(self, toolchain: Toolchain) -> None:
         self.toolchain = toolchain
         self.blas = blas.find()
-        files = (Path(__file__).with_name(name) for name in ("threads.c", "runtime.c"))
+        files = (Path(__file__).with_name(name) for name in ("shares.c", "threads.c", "runtime.c"))
         source = c_library(file.read_text(encoding="utf-8") for file in files)
         (self.library,) = load([(toolchain, source)])
         (ctypes.c_int64 * 2).in_dll(self.library, "limits")[:] = [*_thread_limits(self.blas)]

@@ -6,7 +6,7 @@
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
 #define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
 
-enum { MAX_THREADS = 64, COST_PER_THREAD = 150000, SPIN_NANOSECONDS = 10000000 };
+enum { COST_PER_THREAD = 150000, SPIN_NANOSECONDS = 10000000 };
 
 /* runtime.py fills this in. BLAS is asked each time, because threadpoolctl changes its answer. */
 struct { i64 most; int (*of_blas)(void); } limits;
@@ -18,18 +18,14 @@ i64 thread_limit(void) {
 typedef struct {
     Part *part;
     const Work *work;
-    i64 count, step, threads;
-    struct { i64 taken; } __attribute__((aligned(64))) shares[MAX_THREADS];
+    i64 count, step;
+    Shares shares;
 } Loop;
 
-/* Each thread starts on a share of its own, which the last loop left in its cache, and then helps. */
 static void take_pieces(Loop *loop, i64 own) {
-    for (i64 i = 0; i < loop->threads; i++) {
-        const i64 share = (own + i) % loop->threads;
-        const i64 begin = loop->count * share / loop->threads, end = loop->count * (share + 1) / loop->threads;
-        for (i64 at; (at = begin + __atomic_fetch_add(&loop->shares[share].taken, loop->step, __ATOMIC_RELAXED)) < end;)
-            loop->part(loop->work, at, least(at + loop->step, end));
-    }
+    i64 passed = 0;
+    for (Piece piece; (piece = next_piece(&loop->shares, own, &passed, loop->count, loop->step)).end;)
+        loop->part(loop->work, piece.begin, piece.end);
 }
 
 /* A caller offers its loop to some helpers, and takes back any offer that is still open when the
@@ -100,9 +96,9 @@ static void parallel(Part *part, const Work *work, i64 count, i64 cost) {
     if (threads > 1) threads = least(threads, thread_limit());
     if (threads <= 1 || pthread_mutex_trylock(&employer)) return part(work, 0, count);
     Loop loop;
-    loop.part = part, loop.work = work, loop.count = count, loop.threads = threads;
+    loop.part = part, loop.work = work, loop.count = count;
     loop.step = (count + 8 * threads - 1) / (8 * threads);
-    for (i64 i = 0; i < threads; i++) loop.shares[i].taken = 0;
+    open_shares(&loop.shares, threads);
     Helper *const end = helpers + hire(threads - 1);
     for (Helper *helper = helpers; helper < end; helper++) helper->loop = &loop, tell(helper, OFFERED);
     take_pieces(&loop, 0);
