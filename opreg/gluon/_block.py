@@ -318,11 +318,7 @@ class Block:
         else:
             ctx = context_of(self, args, kwargs)
         if ctx is current_context():
-            run = (
-                self._run_forward
-                if self._cached_op is None or current().trace is not None
-                else self._cached_op
-            )
+            run = self._cached_op or self._run_forward
         elif ctx is None:
             run = partial(_symbolic.call, self)
         else:

@@ -27,8 +27,7 @@ def symbol_of(block: Block, call: Any) -> tuple[Symbol, dict[str, NDArray]]:
     trace.require_eager("exporting a block")
     if not call:
         raise ExportError(
-            "export: the block's inputs are not known yet; call hybridize(), and then the block, "
-            "outside any CachedOp"
+            "export: the block's inputs are not known yet; call hybridize(), and then the block"
         )
 
     def function(*arrays: NDArray) -> Any:

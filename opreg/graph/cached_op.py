@@ -44,6 +44,10 @@ def bypassing(function: Callable[..., Any], /, *args: Any) -> Any:
     return context.run(function, *args)
 
 
+def _without_values(call: Any) -> Any:
+    return tree.mapped(lambda x: wrap(None, x._spec), call)
+
+
 class CachedOp:
     """Run a function or a Symbol as a graph, with the values and gradients of eager code.
 
@@ -86,13 +90,17 @@ class CachedOp:
         self._function: Callable[..., Any] = function
         self._graphs: Cache[Any, _Entry] = Cache(64)
         self._latest: Capture | _Eager | None = None
+        self._inner_call: Any = None  # The latest that was traced into another graph.
         self._traces = 0
         self._warned: set[str] = set()
         self._storing = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         state = current()
-        if state.trace is not None or _bypassed.get():
+        if _bypassed.get():
+            return self._function(*args, **kwargs)
+        if state.trace is not None:
+            self._inner_call = _without_values((args, kwargs))
             return self._function(*args, **kwargs)
         arrays: list[NDArray] = []
         key: list[Any] = [state.recording, id(state.modes), current_context()]
@@ -148,7 +156,7 @@ class CachedOp:
         trace.watched.clear()  # The graph has its own list, and its program keeps the trace.
         if isinstance(self._function, WeakMethod):
             self._function.disown(graph)
-        entry = _Entry(graph, in_vain, tree.mapped(lambda x: wrap(None, x._spec), call))
+        entry = _Entry(graph, in_vain, _without_values(call))
         with self._storing:
             self._graphs.keep(signature, entry)
             self._traces += 1
@@ -186,7 +194,8 @@ class CachedOp:
 
     def _latest_call(self) -> Any:
         with self._storing:
-            return next((x.call for x in self._graphs.values() if x.graph is self._latest), None)
+            own = (x.call for x in self._graphs.values() if x.graph is self._latest)
+            return next(own, self._inner_call)
 
     def _plans(self) -> dict[str, Plan]:
         if self._latest is None:

@@ -255,6 +255,26 @@ def test_a_third_partys_op_keeps_the_mode_that_it_was_called_in(reimport):
         opreg.core.registry.unregister(op)
 
 
+def test_a_block_that_ran_only_inside_a_training_step_exports(tmp_path):
+    net = nn.Dense(2)
+    net.initialize()
+    net.hybridize()
+    trainer = gluon.Trainer(net.collect_params(), "sgd")
+
+    def step(x):
+        with autograd.record():
+            loss = net(x).sum()
+        loss.backward()
+        trainer.step(len(x))
+
+    opreg.CachedOp(step)(normal(4, 3))
+    graph, parameters = net.export(tmp_path / "m")
+    x = normal(5, 3)
+    expected = x.asnumpy() @ net.weight.data().asnumpy().T + net.bias.data().asnumpy()
+    found = gluon.SymbolBlock.imports(graph, ["data"], parameters)(x)
+    numpy.testing.assert_allclose(found.asnumpy(), expected, rtol=1e-5, atol=1e-7)
+
+
 def test_a_failed_export_leaves_the_old_files(reimport, tmp_path):
     net = nn.Dense(2)
     with pytest.raises(ExportError, match=r"call hybridize\(\), and then the block"):
