@@ -18,15 +18,15 @@ _DIGEST_BYTES = 32
 class DiskCache:
     """A folder of opreg's cache. A key is text that says all that the code was compiled from."""
 
-    name: str
-    suffix: str
+    _name: str
+    _suffix: str
 
     def folder(self) -> Path | None:
         """Return None unless only this user may write there."""
-        return cache_folder(self.name)
+        return cache_folder(self._name)
 
     def _path(self, home: Path, key: str) -> Path:
-        return home / (hashlib.sha256(key.encode()).hexdigest()[:32] + self.suffix)
+        return home / (hashlib.sha256(key.encode()).hexdigest()[:32] + self._suffix)
 
     def find(self, key: str) -> tuple[Path, bytes] | None:
         """Return the file and the code of an entry that is whole. A digest ends the file."""
@@ -59,7 +59,7 @@ class DiskCache:
 
     def _trim(self, home: Path) -> None:
         entries = []
-        for path in home.glob(f"*{self.suffix}"):
+        for path in home.glob(f"*{self._suffix}"):
             with contextlib.suppress(OSError):  # Another process may be trimming too.
                 status = path.stat()
                 entries.append((status.st_mtime, status.st_size, path))

@@ -255,7 +255,7 @@ class Report:
     """The dtypes in which the op ran on the device, and how it ran in each."""
     matmul_precision: Precision = "float32"
     """What matrix products of float32 were held to."""
-    named_cases: tuple[str, ...] = ()
+    _named_cases: tuple[str, ...] = attrs.field(default=(), alias="_named_cases")
     """The cases that were tried, of those that a manifest expects to fail."""
 
     @property

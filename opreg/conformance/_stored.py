@@ -157,6 +157,6 @@ def _cell(stored: dict[str, Any], target: Target, seed: int) -> Cell:
         kernels=stored.get("kernels") or {},
         dtypes=stored.get("dtypes") or {},
         matmul_precision=target.manifest.matmul_precision,
-        named_cases=tuple(stored.get("named_cases") or ()),
+        _named_cases=tuple(stored.get("named_cases") or ()),
     )
     return Cell(report, verdicts)

@@ -206,7 +206,7 @@ def is_stale(entry: Entry, reports: Sequence[Report], options: Options) -> bool:
         return False
     if options.level == "deep":  # That level has every case, so this also finds a misspelt one.
         return any(result.cases for report in reports for result in report.results)
-    return names_any(case for report in reports for case in report.named_cases)
+    return names_any(case for report in reports for case in report._named_cases)
 
 
 def with_unmet(cell: Cell, entries: Sequence[Entry]) -> Cell:

@@ -297,7 +297,7 @@ def noting_cases(
         before_case(check, case)
 
     report = run(note)
-    return attrs.evolve(report, named_cases=tuple(filter(options.excuses, tried)))
+    return attrs.evolve(report, _named_cases=tuple(filter(options.excuses, tried)))
 
 
 def _perform(task: Task, before_case: Callable[[str, str], None]) -> Report:

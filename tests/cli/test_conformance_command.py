@@ -186,7 +186,6 @@ def test_the_guides_workflow_shards_and_gates(box):
     assert {test.get("classname") for test in tests} >= {"cpu_numpy.t.sound", "cpu_numpy.t.wrong"}
 
 
-
 @pytest.mark.parametrize("way", ["run", "merge"])
 def test_a_new_fault_does_not_hide_behind_many_known_ones(sandbox, way):
     sandbox.add_plugin("own_ops", TWO_FAULTS)

@@ -176,7 +176,7 @@ def test_a_tolerance_reaches_only_the_cases_that_it_names(read):
 
 
 SKIPPED = {"skipped": (Skip("values", "0/float32/big", "no room"),)}
-TRIED = {"named_cases": ("0/float32/big",)}
+TRIED = {"_named_cases": ("0/float32/big",)}
 
 
 @pytest.mark.parametrize(
@@ -226,7 +226,7 @@ def test_expected_cases_do_not_use_up_the_failures_that_end_a_check(monkeypatch)
     def run(*excused):
         options = Options(checks=frozenset({"values"}), excused=excused)
         found = noting_cases(partial(run_op, double, opreg.cpu(), options), options)
-        return [f.case for f in found.failures if f.dtype == "float32"], found.named_cases
+        return [f.case for f in found.failures if f.dtype == "float32"], found._named_cases
 
     first, _ = run()
     more, tried = run(*first)

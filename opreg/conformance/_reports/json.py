@@ -66,7 +66,7 @@ def _result(cell: Cell) -> dict[str, Any]:
         "kernels": dict(report.kernels),
         "dtypes": dict(report.dtypes),
         "skipped": [attrs.asdict(skip) for skip in report.skipped],
-        "named_cases": report.named_cases,
+        "named_cases": report._named_cases,
         "checks": [_check(verdict) for verdict in cell.verdicts],
     }
 
