@@ -43,11 +43,25 @@ def test_the_readme_shows_the_report_that_its_example_prints(tmp_path):
     assert rounded(run_examples(PAGES[0], tmp_path)) == rounded(shown)
 
 
-def test_links_lead_somewhere():
-    broken = [
-        (page.name, target)
-        for page in PAGES
-        for target in re.findall(r"\]\((?!https?:)([\w./-]+)[#)]", page.read_text("utf-8"))
-        if not (page.parent / target).exists()
-    ]
-    assert not broken
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("backends/*/README.md")], ids=lambda p: p.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), (file, anchor)
+
+
+def test_the_manual_names_everything_that_no_release_has_yet():
+    words = set(re.findall(r"\w+", " ".join(page.read_text("utf-8") for page in PAGES)))
+    lists = ROOT / "tests" / "compatibility"
+    added, released = (
+        set(re.findall(r"^(?:op )?([\w.]+)", (lists / file).read_text("utf-8"), re.M))
+        for file in ("added.txt", "released/surface.txt")
+    )
+    names = {name: name.rpartition(".")[2] for name in added - released}
+    assert not [name for name, last in names.items() if last[0] != "_" and last not in words]

@@ -22,7 +22,16 @@ _SETTINGS = (type(None), int, str, bytes, slice, type, numpy.dtype, numpy.intege
 
 
 class Function:
-    """Subclass this, define `forward` and `backward`, and call an instance."""
+    """Subclass this, define `forward` and `backward`, and call an instance.
+
+    Nothing in `forward` is recorded, so there is a warning where that would lose a gradient:
+
+    - It uses a recorded array that is not an input of its own, such as a layer's weight. There is
+      none if `backward` reruns that code and calls `backward()`: those gradients join the pass.
+    - It writes to a recorded input, and does not return it. The write is then undone.
+    - It saves on `self` something that it computed, other than an output, and a second derivative
+      needs that. To find out, both methods run once more, on stand-ins.
+    """
 
     saved_tensors: tuple[Any, ...] = ()
 

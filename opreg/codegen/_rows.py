@@ -2,6 +2,9 @@
 
 A row is the elements that go into one result. The order of a sum depends only on the group, so it
 has the same bits at every run.
+
+A row of up to 64 KB, or 4,096 elements if its length is odd, stays in registers and is read once.
+Rows of over 65,536 elements, and long columns, take two launches.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 A pool, a cache or a late free makes memory grow for a while. A leak makes it grow for as long as
 the calls go on, so a suspect is followed for thousands of calls or hundreds of megabytes.
+
+Three counts are watched: the backend's `memory`, the host memory that Python and NumPy hold, and
+the process's size.
 """
 
 from __future__ import annotations

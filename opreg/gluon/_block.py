@@ -243,7 +243,11 @@ class Block:
             parameter.cast(parameter._dtype_in_block_of(as_dtype(dtype)))
 
     def save_parameters(self, filename: str | os.PathLike[str], deduplicate: bool = False) -> None:
-        """Save the parameters by path. With `deduplicate`, a shared one is saved only once."""
+        """Save the parameters by path. With `deduplicate`, a shared one is saved only once.
+
+        It is then stored under its first name, and `load_parameters` finds it under any of them,
+        also in a network that has only some of the layers. `nd.load` shows only the first.
+        """
         _checkpoint.save(filename, self._collect_params_with_prefix(), deduplicate)
 
     def load_parameters(

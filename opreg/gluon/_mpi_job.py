@@ -7,6 +7,10 @@ others learn that a rank has left depends on how far it came:
 - With only MPI started, it publishes a name, which no message of the program can be mistaken for.
 - Before that, it leaves a note in the launcher's folder. It cannot start MPI to say so, because
   that waits for all ranks, and the program may have no use for MPI.
+
+Exceptions and exits are noticed from the import of `opreg.gluon` on. An exit before MPI has started
+is noticed only by ranks on the same Linux machine, and only if Open MPI's `mpiexec` runs Python
+directly.
 """
 
 from __future__ import annotations

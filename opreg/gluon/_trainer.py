@@ -192,6 +192,10 @@ class Trainer:
 
         Use it to read or clip the sums. `update` then takes those on the first context. They are
         still multiplied by `loss_scale`.
+
+        Half-precision gradients are summed in float32, and `p.grad()` shows that rounded, which in
+        float16 is infinite past 65,504. `clip_global_norm` and `update` still use the float32 sum,
+        unless something else has written to the gradient. If that leaves an overflow, they warn.
         """
         trace.require_eager("Trainer.allreduce_grads")
         keeps_sum = self._peers is None or self._peers.rank == 0

@@ -3,6 +3,10 @@
 `weight` is a number that scales the loss, and `sample_weight` an array that multiplies its terms:
 one weight per sample, per term, or anything in between. Half precision is computed in float32, and
 only the result is rounded.
+
+A `sample_weight` with fewer axes than the terms lines up with the batch axis: `(batch, steps)`
+weights `(batch, steps, outputs)`, and `(1, outputs)` weights the outputs. A label or a weight of
+zero costs nothing, even where a score is infinite, as a masked one is. Integers do not wrap.
 """
 
 from __future__ import annotations

@@ -293,6 +293,10 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
 
     It runs as if under `autograd.record()`, in the present training mode. Arguments that are not
     arrays, and all other Python state, become constants.
+
+    Where `detach()` or `pause()` stops a gradient there is a `detach` node, and an
+    `autograd.Function` leaves a node that carries its `backward`. A composite that captures an
+    array or draws random numbers is opened, so that those show.
     """
     function = as_function(function, "trace")
 

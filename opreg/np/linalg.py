@@ -1,4 +1,23 @@
-"""The Array API's `linalg` extension, and NumPy's `norm`."""
+"""The Array API's `linalg` extension, and NumPy's `norm`.
+
+Matrices are the last two axes, and any before them are a stack. Factorizations compute half
+precision in float32, and integers give float32.
+
+- `cholesky`, `eigh` and `eigvalsh` average the matrix with its adjoint, so fill both triangles.
+- `qr` has LAPACK's signs. In `eigh` and `svd`, the largest element of each eigenvector and of
+  each left singular vector is real and positive.
+- `solve`, `inv` and a negative `matrix_power` raise LinAlgError when a pivot is exactly zero.
+  `cholesky` raises it unless the matrix is finite and positive definite. Other factorizations
+  give NaN for a matrix that is not finite, and leave the rest of the stack alone.
+- The norm of no elements is 0, or infinity for a negative order.
+
+Gradients have any order, with any subset of the outputs unused:
+
+- `det` has them at singular matrices too. From the second order on, each costs a factor of n.
+- Eigenvalues and singular values have a first gradient where they repeat. Their higher orders,
+  and the gradients of their vectors, need distinct values.
+- `qr` needs full rank, and `pinv` takes the rank for constant. A norm's gradient at 0 is 0.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple

@@ -22,7 +22,11 @@ _NEGLIGIBLE = 2.0**-54  # Taking this from 1 changes nothing, even in double pre
 
 @offer
 class AdaDelta(FormulaOptimizer):
-    """AdaDelta; `rho` is the decay of its averages. As in MXNet, the rate plays no part."""
+    """AdaDelta; `rho` is the decay of its averages. As in MXNet, the rate plays no part.
+
+    `v` averages `clip(g)²`; `s = clip(g) √(d + epsilon) / √(v + epsilon)`; `d` averages `s²`;
+    `w -= s + wd w`
+    """
 
     def __init__(self, rho: float = 0.9, epsilon: float = 1e-5, **settings: Any) -> None:
         super().__init__(**settings)
@@ -79,7 +83,11 @@ def _square(old: NDArray, grad: NDArray, numbers: dict[str, NDArray]) -> NDArray
 
 @offer
 class Adamax(_WithBetas):
-    """Adam with a fading maximum in place of the root mean square. The default rate is 0.002."""
+    """Adam with a fading maximum in place of the root mean square. The default rate is 0.002.
+
+    `m` averages `h`; `v = max(beta2 v, abs(h))`; `w -= lr m̂ / v`. An element that has had no
+    gradient stays, where MXNet gives NaN.
+    """
 
     _own_rate = 0.002
 
@@ -104,7 +112,11 @@ class Adamax(_WithBetas):
 
 @offer
 class Nadam(_WithBetas):
-    """Adam with Nesterov's momentum, which grows by `schedule_decay`. The default rate is 0.001."""
+    """Adam with Nesterov's momentum, which grows by `schedule_decay`. The default rate is 0.001.
+
+    The momentum is `beta1 (1 - 0.96^(t schedule_decay) / 2)`. Each parameter's bias is corrected by
+    its own product of momenta, as in PyTorch. MXNet has one product for all.
+    """
 
     _own_rate = 0.001
 
@@ -151,6 +163,8 @@ class LAMB(_WithBetas):
     """Adam's direction, scaled to the norm of each parameter. The default rate is 0.001.
 
     That norm is kept between `lower_bound` and `upper_bound`.
+
+    `s = m̂ / (√v̂ + epsilon) + wd w`; `w -= lr s ‖w‖ / ‖s‖`
     """
 
     _own_rate = 0.001
@@ -198,7 +212,11 @@ class LAMB(_WithBetas):
 
 @offer
 class FTML(_WithBetas):
-    """Follow the moving leader. The default `learning_rate` is 0.01."""
+    """Follow the moving leader. The default `learning_rate` is 0.01.
+
+    `v` averages `h²`; `s = (1 - beta1ᵗ) (√v̂ + epsilon) / lr`;
+    `m = beta1 m + (1 - beta1) h - (s - beta1 d) w`; `d = s`; `w = -m / d`
+    """
 
     def __init__(
         self, beta1: float = 0.6, beta2: float = 0.999, epsilon: float = 1e-8, **settings: Any
@@ -231,6 +249,9 @@ class Ftrl(FormulaOptimizer):
     """Follow the regularized leader, with the L1 penalty `lamda1`. The default rate is 0.1.
 
     As in MXNet, a schedule keeps its own `base_lr`.
+
+    `v += clip(g)²`; `m += clip(g) - w Δ√v / lr`;
+    `w = -sign(m) max(abs(m) - lamda1, 0) / ((beta + √v) / lr + wd)`
     """
 
     def __init__(

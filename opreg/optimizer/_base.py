@@ -49,6 +49,10 @@ class Optimizer:
     Gradients are multiplied by `rescale_grad`, and each element is limited to `clip_gradient` in
     size. `wd` is the weight decay. `lr_scheduler` maps an update's number to its rate. With
     `multi_precision`, float16 and bfloat16 weights are updated through a float32 copy.
+
+    In the subclasses' formulas, `g` is the rescaled gradient, `h` is `clip(g + wd w)`, `t` is the
+    number of the parameter's update, `m`, `v` and `d` start at zero, and `m̂` and `v̂` are
+    corrected for that bias.
     """
 
     # Where MXNet has a default of its own for a class, that default also rules over a schedule.

@@ -51,6 +51,8 @@ class SGD(_WithMomentum):
     """Stochastic gradient descent, with momentum. The default `learning_rate` is 0.01.
 
     `lazy_update` concerns MXNet's sparse arrays, and changes nothing.
+
+    `s = lr (clip(g) + wd w)`; `d = momentum d - s`; `w += d`
     """
 
     def __init__(self, momentum: float = 0.0, lazy_update: bool = True, **settings: Any) -> None:
@@ -59,7 +61,11 @@ class SGD(_WithMomentum):
 
 @register
 class NAG(_WithMomentum):
-    """Gradient descent with Nesterov's momentum. The default `learning_rate` is 0.01."""
+    """Gradient descent with Nesterov's momentum. The default `learning_rate` is 0.01.
+
+    `s` and `d` are as for SGD; `w += momentum d - s`. That is what MXNet's kernel gives out of
+    place. In place, it puts the decay of the new weight into `d`.
+    """
 
     def _move(self, velocity: NDArray, descent: NDArray, momentum: NDArray) -> NDArray:
         return momentum * velocity - descent
@@ -70,6 +76,8 @@ class Adam(FormulaOptimizer):
     """Adam, with weight decay added to the gradient. The default `learning_rate` is 0.001.
 
     `lazy_update` concerns MXNet's sparse arrays, and changes nothing.
+
+    `m` and `v` average `h` and `h²`; `w -= lr √(1 - beta2ᵗ) / (1 - beta1ᵗ) m / (√v + epsilon)`
     """
 
     _own_rate = 0.001
@@ -115,7 +123,11 @@ class Adam(FormulaOptimizer):
 
 @register
 class AdamW(Adam):
-    """Adam with decoupled weight decay: each update also takes `learning_rate * wd * weight`."""
+    """Adam with decoupled weight decay: each update also takes `learning_rate * wd * weight`.
+
+    As in PyTorch, `m` and `v` average `clip(g)` and its square;
+    `w -= lr (m̂ / (√v̂ + epsilon) + wd w)`. The default rate is 0.001.
+    """
 
     def _coefficients(self, rate: float, decay: float, count: int) -> Coefficients:
         numbers = super()._coefficients(rate, 0.0, count)
@@ -129,6 +141,9 @@ class RMSProp(FormulaOptimizer):
     """RMSProp; if `centered`, Graves's form with momentum `gamma2`. The default rate is 0.001.
 
     `gamma1` is the decay of the running averages. Weights are limited to `clip_weights` in size.
+
+    `v` averages `h²`; `w -= lr h / √(v + epsilon)`. If centered, `m` averages `h`;
+    `d = gamma2 d - lr h / √(v - m² + epsilon)`; `w += d`
     """
 
     _own_rate = 0.001
@@ -181,7 +196,10 @@ class RMSProp(FormulaOptimizer):
 
 @register
 class AdaGrad(FormulaOptimizer):
-    """AdaGrad; `eps` is added under the root. The default `learning_rate` is 0.01."""
+    """AdaGrad; `eps` is added under the root. The default `learning_rate` is 0.01.
+
+    `v += clip(g)²`; `w -= lr (clip(g) / √(v + eps) + wd w)`
+    """
 
     def __init__(self, eps: float = 1e-7, **settings: Any) -> None:
         super().__init__(**settings)

@@ -23,6 +23,8 @@ class Signum(FormulaOptimizer):
 
     `wd` is added to the gradient, and `wd_lh` shrinks the weight directly. As in MXNet, without
     momentum `wd` too shrinks it directly.
+
+    `m` averages `clip(g) + wd w`; `w -= lr (sign(m) + wd_lh w)`
     """
 
     _own_rate = 0.01
@@ -67,6 +69,8 @@ class SGLD(FormulaOptimizer):
     """Langevin dynamics: half a step of descent, and normal noise whose variance is the rate.
 
     The noise comes from `opreg.random`'s stream. The default `learning_rate` is 0.01.
+
+    `w -= lr (clip(g) + wd w) / 2`, plus noise that is the same on every context and rank
     """
 
     _draws = True

@@ -48,17 +48,21 @@ def test_a_program_runs(name, run):
     assert run("./program", *files) == (0, "done\n")
 
 
-@pytest.mark.parametrize(("number", "printed"), [(0, "2 4 6\n"), (1, "10 10\n")])
-def test_the_manuals_programs_run(run, tmp_path, number, printed):
+def test_the_manuals_program_runs(run, tmp_path):
+    manual = (HERE.parents[1] / "docs" / "c.md").read_text()
+    (tmp_path / "main.c").write_text(re.search(r"```c\n(.*?)```", manual, re.DOTALL)[1])
+    build(run, tmp_path / "main.c")
+    assert run("./program") == (0, "2 4 6\n")
+
+
+def test_the_example_serves_a_model(run, tmp_path):
     net = gluon.nn.Dense(2)
     net.initialize("ones")
     net.hybridize()
     net(np.ones((1, 4)))
     net.export(tmp_path / "m")
-    manual = (HERE.parents[1] / "docs" / "c.md").read_text()
-    (tmp_path / "main.c").write_text(re.findall(r"```c\n(.*?)```", manual, re.DOTALL)[number])
-    build(run, tmp_path / "main.c")
-    assert run("./program") == (0, printed)
+    build(run, HERE.parents[1] / "examples" / "serve.c")
+    assert run("./program") == (0, "10 10\n")
 
 
 def test_a_python_that_cannot_load_opreg_is_an_error(run, tmp_path):

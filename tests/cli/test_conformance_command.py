@@ -18,7 +18,7 @@ from opreg.conformance._results import BACKEND_CHECKS, CHECKS
 
 REPORTS = ("--json", "out/r.json", "--junit", "out/r.xml", "--html", "out/r.html")
 DOCS = Path(__file__).parents[2] / "docs"
-GUIDE = (DOCS / "conformance-in-ci.md").read_text(encoding="utf-8")
+WORKFLOW = (DOCS.parent / "examples/conformance.yml").read_text(encoding="utf-8")
 
 
 @pytest.fixture(scope="module")
@@ -166,10 +166,10 @@ def test_bad_arguments_are_explained(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_the_guides_workflow_shards_and_gates(box):
+def test_the_example_workflow_shards_and_gates(box):
     check, gate = (
         textwrap.dedent(text).replace("opreg", f"{shlex.quote(sys.executable)} -m opreg", 1).strip()
-        for text in re.findall(r"run: \|\n((?: {10}.*\n|\n)+)", GUIDE)
+        for text in re.findall(r"run: \|\n((?: {10}.*\n|\n)+)", WORKFLOW)
     )
 
     def shard(number):
@@ -184,6 +184,10 @@ def test_the_guides_workflow_shards_and_gates(box):
     assert "cpu_numpy: 1 failed, 1 passed" in merged.stdout
     tests = ElementTree.parse(box.folder / "junit.xml").iter("testcase")
     assert {test.get("classname") for test in tests} >= {"cpu_numpy.t.sound", "cpu_numpy.t.wrong"}
+
+    (box.folder / "conformance.json").rename(box.folder / "baseline.json")
+    known = box.run("sh", "-c", gate)
+    assert known.returncode == 0 and "baseline.json: no change" in known.stdout
 
 
 @pytest.mark.parametrize("way", ["run", "merge"])

@@ -126,9 +126,9 @@ def test_damaged_files_give_only_clear_errors(read):
 
 
 def test_the_example_in_the_guide_is_valid(read):
-    guide = (Path(__file__).parents[2] / "docs/ship-a-backend.md").read_text(encoding="utf-8")
+    guide = (Path(__file__).parents[2] / "docs/conformance-in-ci.md").read_text(encoding="utf-8")
     example = re.search(r"```toml\n(version.*?)```", guide, re.DOTALL)[1]
-    assert [entry.op for entry in read(example).entries] == ["erf", "conv*", "exp", "expm1"]
+    assert [entry.op for entry in read(example).entries] == ["conv*", "exp", "expm1"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,9 @@
-"""The calls that are timed: each kernel at model shapes, and what would do its work without it."""
+"""The calls that are timed: each kernel at model shapes, and what would do its work without it.
+
+The shapes are those of the op's large examples. An op with none gets its first example, grown to
+about a million elements, or to 272 rows if its cost may be cubic. The dtype is float32, or else the
+first in which the kernel takes the call.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Holding compiled graphs to the CPU's eager results, and finding the least that goes wrong."""
+"""Holding compiled graphs to the CPU's eager results, and finding the least that goes wrong.
+
+A result that the device gets wrong unfused too is left to that op's checks. The cache is blamed
+only if a group is right when it is compiled first, and wrong when its twin is.
+"""
 
 from __future__ import annotations
 

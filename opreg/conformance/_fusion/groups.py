@@ -1,4 +1,8 @@
-"""The programs that a fuser is tried on: twins, every op, chosen forms and random ones."""
+"""The programs that a fuser is tried on: twins, every op, chosen forms and random ones.
+
+Twins are two groups that differ in one thing, such as an op, a literal, a stride or the device, and
+so may be confused by a cache.
+"""
 
 from __future__ import annotations
 

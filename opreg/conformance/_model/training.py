@@ -1,4 +1,9 @@
-"""Training the built-in networks on a device, beside the CPU in float64."""
+"""Training the built-in networks on a device, beside the CPU in float64.
+
+Where `check_model` finds no op at fault, a network fails only if it diverges on two more draws of
+weights and data. A device that declares a lower `matmul_precision` gets more room, and in return
+each network always goes through `check_model`.
+"""
 
 from __future__ import annotations
 
