@@ -83,7 +83,11 @@ def _reduction(name: str, words: str, nan: int | None = None) -> _Reduce:
             axis = tuple(i for i in range(self.ndim) if i not in kept)
         x = self if nan is None else _call("where", self != self, nan, self)
         result = _cast(_call(name, _cast(x, dtype), axis=axis, keepdims=keepdims, **options), dtype)
-        return result if out is None else result.copyto(out)
+        if out is None:
+            return result
+        # MXNet has no 0-d result, so its programs pass an `out` of shape (1,).
+        is_one = not result.ndim and getattr(out, "shape", None) == (1,)
+        return (result.reshape(1) if is_one else result).copyto(out)
 
     method.__doc__ = f"Return {words} over `axis`, or with `exclude` over all other axes."
     return method  # type: ignore[return-value]  # As a method, it has no `self`.
@@ -256,9 +260,12 @@ class Methods:
         shape = (math.prod(self.shape[:1]), math.prod(self.shape[1:]))
         return _reshaped(self, shape, inplace)
 
-    def reshape_like(self, other: NDArray) -> NDArray:
-        """Take the shape of another array."""
-        return _call("reshape", self, shape=other.shape)
+    def reshape_like(self, other: NDArray | None = None, *, rhs: NDArray | None = None) -> NDArray:
+        """Take the shape of another array, which MXNet calls `rhs`."""
+        like = rhs if other is None else other
+        if like is None or (other is not None and rhs is not None):
+            raise ArgumentError("reshape_like: give one array to take the shape of")
+        return _call("reshape", self, shape=like.shape)
 
     def expand_dims(self: Any, axis: int, inplace: bool = False) -> NDArray:
         """Insert an axis of size 1. With `inplace`, the result is a view."""

@@ -54,3 +54,13 @@ def test_a_missing_part_says_what_to_use(owner, name, advice):
     with pytest.raises(AttributeError, match=advice):
         getattr(owner, name)
     assert name not in dict(inspect.getmembers(owner, callable))
+
+
+def test_methods_take_mxnets_keywords():
+    x, total = nd.arange(6), nd.zeros(1)
+    assert x.sum(out=total) is total
+    assert total.tolist() == [15]
+    assert x.reshape_like(rhs=nd.ones((2, 3))).tolist() == [[0, 1, 2], [3, 4, 5]]
+    for given in ({}, {"other": x, "rhs": x}):
+        with pytest.raises(mx.errors.ArgumentError, match="one array"):
+            x.reshape_like(**given)
