@@ -64,6 +64,9 @@ def test_samplers_have_mxnets_shapes_and_distributions(mxnet):
         "nd.random.gamma(nd.array([1, 9]), nd.array([2, 0.5]), shape=5000)",
         "nd.random.poisson(4, shape=(1, 5000), dtype='float64')",
         "nd.random.poisson(nd.array([0.5, 80]), shape=5000)",
+        "nd.random_gamma(alpha=2, beta=3, shape=(1, 5000))",
+        "nd.random_poisson(lam=4, shape=(1, 5000))",
+        "nd.random_exponential(lam=4, shape=(1, 5000), dtype='float64')",
     ]
     wanted = mxnet(f"mx.random.seed(0)\nresults = {{call: eval(call) for call in {calls!r}}}")
     nd.random.seed(0)

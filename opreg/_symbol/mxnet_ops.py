@@ -28,14 +28,16 @@ _ALIASES = {
     **dict.fromkeys(("copy", "copyto", "CrossDeviceCopy"), "identity"),
     **{name: name.lower() for name in ("Power", "Maximum", "Minimum")},
     **{"mod": "modulo", "amp_cast": "cast", "rnn_param_concat": "concat"},
-    **{"Softmax": "SoftmaxOutput", "make_loss": "MakeLoss", "contrib_div_sqrt_dim": "div_sqrt_dim"},
-    "contrib_AdaptiveAvgPooling2D": "AdaptiveAvgPooling2D",
-    "contrib_BilinearResize2D": "contrib.BilinearResize2D",
+    **{"Softmax": "SoftmaxOutput", "make_loss": "MakeLoss"},
+    **{
+        f"contrib_{name}": f"contrib.{name}"
+        for name in ("AdaptiveAvgPooling2D", "BilinearResize2D", "arange_like", "div_sqrt_dim")
+    },
 }
 # These choose a kernel, or steer an optimizer or a feature that another attribute turns on.
 _IDLE = {"cudnn_off", "cudnn_tune", "workspace", "num_args", "ctx", "ctx_group", "mirror_stage"}
 _IDLE |= {"lr_mult", "wd_mult", "force_mirroring", "sparse_grad", "forward_stype", "is_int"}
-_IDLE |= {"lower_bound", "upper_bound", "p_value", "multi_input_mode", "valid_thresh"}
+_IDLE |= {"lower_bound", "upper_bound", "p_value", "valid_thresh"}
 _IDLE_WHEN_OFF = {"target_shape", "keep_highest", "infer_range", "out_grad", "smooth_alpha"}
 _IDLE_WHEN_OFF |= {"lstm_state_clip_nan", "min_calib_range", "max_calib_range"}
 
@@ -116,28 +118,12 @@ def ones(*, shape: Any, dtype: Any = None) -> Any:
 
 
 @_own
-def div_sqrt_dim(data: NDArray) -> NDArray:
-    return data / math.sqrt(data.shape[-1])
-
-
-@_own
 @functools.wraps(nd.BatchNorm)
 def BatchNorm(data: NDArray, gamma: NDArray, *rest: NDArray, **options: Any) -> NDArray:
     # A fixed gamma has a gradient of zeros. With none, a Trainer would take it to be stale.
     gain = gamma * 0 + 1 if options.pop("fix_gamma", True) else gamma
     result: NDArray = nd.BatchNorm(data, gain, *rest, fix_gamma=False, **options)
     return result
-
-
-@_own
-def AdaptiveAvgPooling2D(data: NDArray, *, output_size: Any = ()) -> NDArray:
-    counts = (as_tuple(output_size) or (1,)) * 2
-    for axis, count in zip((2, 3), counts, strict=False):
-        size = data.shape[axis]
-        spans = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
-        parts = [data.slice_axis(axis, *span).mean(axis, keepdims=True) for span in spans]
-        data = np.concat(parts, axis=axis)
-    return data
 
 
 @_own

@@ -224,7 +224,12 @@ from opreg.nd._shapes import (
     tile as tile,
     transpose as transpose,
 )
-from opreg.nd.random import normal as normal, shuffle as shuffle, uniform as uniform
+from opreg.nd.random import (
+    normal as normal,
+    random_exponential as random_exponential,
+    shuffle as shuffle,
+    uniform as uniform,
+)
 from opreg_ops.nn import (
     avg_pool as avg_pool,
     batch_norm as batch_norm,
@@ -249,6 +254,7 @@ from opreg_ops.nn import (
     softplus as softplus,
 )
 
+choose_element_0index = pick
 linalg_det = linalg.det
 linalg_extractdiag = linalg.extractdiag
 linalg_gelqf = linalg.gelqf
@@ -264,7 +270,9 @@ linalg_syevd = linalg.syevd
 linalg_syrk = linalg.syrk
 linalg_trmm = linalg.trmm
 linalg_trsm = linalg.trsm
+random_gamma = random.gamma
 random_normal = random.normal
+random_poisson = random.poisson
 random_randint = random.randint
 random_uniform = random.uniform
 sample_multinomial = random.multinomial

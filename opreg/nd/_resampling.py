@@ -12,7 +12,7 @@ from opreg.core.dtypes import kind
 from opreg.core.registry import index_dtype
 from opreg.core.signature import as_tuple
 from opreg.errors import ArgumentError, DTypeError, ShapeError
-from opreg.nd._spelling import one_of, spelling
+from opreg.nd._spelling import Sizes, one_of, spelling
 from opreg_ops import gather, nn
 from opreg_ops.common import widened
 
@@ -39,29 +39,61 @@ def _image(what: str, x: NDArray) -> NDArray:
     return _floats(what, x)
 
 
+def _repeated_like(x: NDArray, like: NDArray) -> NDArray:
+    scale = like.shape[2] // x.shape[2] if x.ndim == 4 and x.shape[2] else 0
+    if not scale or (len(x), *(n * scale for n in x.shape[2:])) != (len(like), *like.shape[2:]):
+        raise ShapeError(f"no whole scale enlarges images of shape {x.shape} to {like.shape}")
+    return x.repeat(scale, 2).repeat(scale, 3)
+
+
 @spelling
 def UpSampling(
     data: NDArray,
     weight: NDArray | None = None,
-    *,
+    *more: NDArray,
     scale: int,
     sample_type: str = "nearest",
     num_filter: int = 0,
+    multi_input_mode: str = "concat",
 ) -> NDArray:
     """Enlarge an NCHW image by repeating the "nearest" pixel, or with a "bilinear" filter.
 
     `weight` holds that filter for each channel: (channels, 1, k, k), for k = 2 * scale - scale % 2.
+    For "nearest", every array is an image. They are enlarged to the size that the first gets, and
+    `multi_input_mode` says whether to "concat" their channels or "sum" them.
     """
     one_of("sample_type", sample_type, ["nearest", "bilinear"])
-    if (weight is not None) != (sample_type == "bilinear"):
-        raise ArgumentError("give weight and sample_type='bilinear', or neither")
-    if weight is None:
-        return data.repeat(scale, 2).repeat(scale, 3)
+    one_of("multi_input_mode", multi_input_mode, ["concat", "sum"])
+    if sample_type == "nearest":
+        first = data.repeat(scale, 2).repeat(scale, 3)
+        rest = [_repeated_like(x, first) for x in (weight, *more) if x is not None]
+        if multi_input_mode == "concat" and rest:
+            return np.concat([first, *rest], axis=1)
+        if any(x.shape != first.shape for x in rest):
+            counts = [x.shape[1] for x in (first, *rest)]
+            raise ShapeError(f"images to sum must have equally many channels, not {counts}")
+        return sum(rest, first)
+    if weight is None or more:
+        raise ArgumentError("sample_type='bilinear' takes one image and its weight")
     channels, side = _image("data", data).shape[1], 2 * scale - scale % 2
     one_of("num_filter", num_filter, [0, channels])
     if weight.shape != (channels, 1, side, side):
         raise ShapeError(f"weight must have shape {(channels, 1, side, side)}, not {weight.shape}")
     return nn.conv_transpose(data, weight, stride=scale, padding=scale // 2, groups=channels)
+
+
+@spelling
+def AdaptiveAvgPooling2D(data: NDArray, output_size: Sizes = ()) -> NDArray:
+    """Average NCHW images down to `output_size`, by default 1 by 1. Windows may overlap."""
+    image, counts = _image("data", data), as_tuple(output_size) or (1,)
+    if len(counts) > 2 or not all(isinstance(count, int) and count > 0 for count in counts):
+        raise ArgumentError(f"output_size must be one or two positive integers, not {output_size}")
+    for axis, count in (2, counts[0]), (3, counts[-1]):
+        size = image.shape[axis]
+        spans = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+        parts = [image.slice_axis(axis, *span).mean(axis, keepdims=True) for span in spans]
+        image = np.concat(parts, axis=axis)
+    return image.astype(data.dtype, copy=False)
 
 
 def _new_size(old: int, given: int, scale: float | None, mode: str) -> int:

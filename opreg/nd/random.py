@@ -133,6 +133,17 @@ def exponential(
 
 @_fills_out
 @spelling
+def random_exponential(
+    lam: float = 1, shape: Sizes | None = None, dtype: Any = None, ctx: Context | None = None
+) -> NDArray:
+    """Like `random.exponential`, with the rate `lam`, which is 1 over the mean."""
+    if not lam > 0:
+        raise ArgumentError(f"lam must be above 0, not {lam}")
+    return exponential(1 / lam, shape, dtype, ctx)
+
+
+@_fills_out
+@spelling
 def gamma(
     alpha: NDArray | float = 1,
     beta: NDArray | float = 1,

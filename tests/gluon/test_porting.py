@@ -64,3 +64,27 @@ def test_methods_take_mxnets_keywords():
     for given in ({}, {"other": x, "rhs": x}):
         with pytest.raises(mx.errors.ArgumentError, match="one array"):
             x.reshape_like(**given)
+
+
+def test_older_spellings_of_nd_functions():
+    x = nd.arange(8).reshape((2, 4))
+    assert nd.choose_element_0index(x, nd.array([3, 1])).tolist() == [3, 5]
+    mx.random.seed(0)
+    draws = [
+        nd.random_exponential(lam=4, shape=20000),
+        nd.random_gamma(alpha=2, beta=3, shape=20000),
+        nd.random_poisson(lam=4, shape=20000),
+    ]
+    assert [x.mean().item() for x in draws] == pytest.approx([1 / 4, 2 * 3, 4], rel=0.03)
+    with pytest.raises(mx.errors.ArgumentError, match="lam must be above 0"):
+        nd.random_exponential(0)
+
+
+def test_positions_and_scaling_for_attention():
+    x = nd.ones((2, 4), dtype="float16")
+    assert nd.contrib.div_sqrt_dim(x).tolist() == [[0.5] * 4] * 2
+    assert nd.contrib.arange_like(x, 1, 0.5, 3).tolist() == [[1, 1, 1, 1.5], [1.5, 1.5, 2, 2]]
+    positions = nd.contrib.arange_like(x, axis=-1)
+    assert (positions.tolist(), positions.dtype) == ([0, 1, 2, 3], "float16")
+    with pytest.raises(mx.errors.ArgumentError, match="repeat"):
+        nd.contrib.arange_like(x, repeat=0)

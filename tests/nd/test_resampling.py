@@ -47,6 +47,20 @@ def test_bilinear_upsampling_is_a_zoom_with_zeros_outside():
     assert_allclose(found.asnumpy(), wanted, atol=1e-13)
 
 
+def test_several_images_are_enlarged_to_one_size():
+    small, large = IMAGE[:, :, :2, :3], IMAGE[:, :, :4]
+    wanted = [numpy.kron(x, numpy.ones((n, n))) for x, n in ((large, 2), (small, 4))]
+    for mode, joined in ("concat", numpy.concatenate(wanted, 1)), ("sum", sum(wanted)):
+        found = nd.UpSampling(*map(nd.from_numpy, (large, small)), scale=2, multi_input_mode=mode)
+        assert_allclose(found.asnumpy(), joined, strict=True)
+
+
+def test_adaptive_windows_cover_the_image():
+    found = nd.contrib.AdaptiveAvgPooling2D(nd.from_numpy(IMAGE), (2, 3)).asnumpy()
+    rows = numpy.stack([IMAGE[:, :, :3].mean(2), IMAGE[:, :, 2:].mean(2)], 2)
+    assert_allclose(found, rows.reshape(2, 3, 2, 3, 2).mean(-1), strict=True)
+
+
 def _sampled(image, grid):
     places = (grid[:, ::-1] + 1) / 2 * numpy.array([4, 5])[:, None, None]
     options = {"order": 1, "mode": "grid-constant"}
@@ -94,6 +108,9 @@ def test_lrn(nsize):
         ("nd.contrib.BilinearResize2D(x.astype('uint8'))", errors.DTypeError, "floating-point"),
         ("nd.UpSampling(x, scale=2, sample_type='bilinear')", errors.ArgumentError, "weight"),
         ("nd.UpSampling(x, x, scale=2, sample_type='bilinear')", errors.ShapeError, "3, 1, 4, 4"),
+        ("nd.UpSampling(x, x[:, :, :3], scale=2)", errors.ShapeError, "no whole scale"),
+        ("nd.UpSampling(x, x[:, :1], scale=2, multi_input_mode='sum')", errors.ShapeError, "3, 1"),
+        ("nd.contrib.AdaptiveAvgPooling2D(x, 0)", errors.ArgumentError, "positive integers"),
         ("nd.BilinearSampler(x, x)", errors.ShapeError, r"grid must have shape \(2, 2,"),
         ("nd.GridGenerator(x, 'warp')", errors.ShapeError, "batch, 2, height"),
         ("nd.GridGenerator(x[0, 0], 'affine')", errors.ShapeError, "target_shape"),

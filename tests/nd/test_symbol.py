@@ -168,6 +168,8 @@ def test_a_symbol_traces_to_a_graph():
     "expression",
     [
         "F.contrib.BilinearResize2D(x, height=3, width=5)",
+        "F.contrib.AdaptiveAvgPooling2D(F.UpSampling(x, x, -x, scale=2), 3)",
+        "F.contrib.div_sqrt_dim(F.contrib.arange_like(x)) + F.random_exponential(2, shape=2)",
         "F.contrib.isfinite(F.erfinv(x))",
         "F.BilinearSampler(F.LRN(x, nsize=3), F.GridGenerator(x, 'warp'))",
         "F.histogram(F.gammaln(x), 3, (0, 2))[0]",
