@@ -168,14 +168,25 @@ class Symbol:
         Give the arguments' shapes by position or by name. Those of layers' weights follow from
         their data's. If any other is missing, this warns and returns three Nones.
         """
-        given = _matched("infer_shape", self.list_inputs(), args, kwargs)
-        facts = self._infer({name: checked_shape(given[name]) for name in given}, {})
+        facts = self._with_shapes("infer_shape", args, kwargs)
         names = zip(self.list_inputs(), facts[0] + facts[2], strict=True)
         if missing := [name for name, fact in names if fact.shape is None]:
             warnings.warn(f"infer_shape: give the shapes of {', '.join(missing)}", stacklevel=2)
             return None, None, None
         arguments, outputs, states = ([fact.shape or () for fact in part] for part in facts)
         return arguments, outputs, states
+
+    def infer_shape_partial(self, /, *args: Any, **kwargs: Any) -> Inferred[Shape]:
+        """Like `infer_shape`, with `()` for each shape that is not known in full."""
+        facts = self._with_shapes("infer_shape_partial", args, kwargs)
+        arguments, outputs, states = ([fact.shape or () for fact in part] for part in facts)
+        return arguments, outputs, states
+
+    def _with_shapes(
+        self, title: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[list[inference.Fact]]:
+        given = _matched(title, self.list_inputs(), args, kwargs)
+        return self._infer({name: checked_shape(given[name]) for name in given}, {})
 
     def infer_type(self, /, *args: Any, **kwargs: Any) -> Inferred[DType]:
         """Like `infer_shape`, for dtypes. A missing one follows its partners, or is float32."""

@@ -1,6 +1,6 @@
 """Running measures of a model's predictions. They are computed on the host, in float64."""
 
-from opreg.metric._base import EvalMetric
+from opreg.metric._base import EvalMetric, check_label_shapes
 from opreg.metric._means import (
     MAE,
     MSE,
@@ -33,6 +33,7 @@ __all__ = [
     "PearsonCorrelation",
     "Perplexity",
     "TopKAccuracy",
+    "check_label_shapes",
     "create",
     "register",
 ]

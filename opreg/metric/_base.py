@@ -136,6 +136,21 @@ def listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
+def check_label_shapes(
+    labels: Any, preds: Any, wrap: bool = False, shape: bool = False
+) -> tuple[Any, Any]:
+    """Return both, if their lengths are equal, or with `shape` their shapes.
+
+    With `wrap`, a single array comes back in a list, as a subclass's `update` may want it.
+    """
+    left, right = (x.shape if shape else len(x) for x in (labels, preds))
+    if left != right:
+        what = "shape" if shape else "length"
+        raise ShapeError(f"check_label_shapes: labels have {what} {left}, but predictions {right}")
+    labels, preds = ([x] if wrap and isinstance(x, NDArray) else x for x in (labels, preds))
+    return labels, preds
+
+
 def on_host(array: Any) -> Values:
     values = array.asnumpy() if isinstance(array, NDArray) else as_numpy(array)
     # For the sake of a CustomMetric, whose sums and squares would overflow.

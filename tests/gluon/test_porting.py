@@ -88,3 +88,25 @@ def test_positions_and_scaling_for_attention():
     assert (positions.tolist(), positions.dtype) == ([0, 1, 2, 3], "float16")
     with pytest.raises(mx.errors.ArgumentError, match="repeat"):
         nd.contrib.arange_like(x, repeat=0)
+
+
+def test_symbol_block_is_in_nn_too():
+    assert gluon.nn.SymbolBlock is gluon.SymbolBlock
+
+
+def test_a_metric_of_ones_own_checks_its_batch():
+    check, labels, scores = mx.metric.check_label_shapes, nd.ones(2), nd.ones((2, 3))
+    [first], [second] = check(labels, scores, wrap=True)
+    assert (first is labels, second is scores, check(labels, scores)[0] is labels) == (True,) * 3
+    with pytest.raises(ValueError, match="length 2, but predictions 1"):
+        check([labels] * 2, [scores])
+    with pytest.raises(ValueError, match=r"shape \(2,\), but predictions \(2, 3\)"):
+        check(labels, scores, shape=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_shapes_that_are_known_in_part():
+    left, right = (gluon.nn.Dense(4)(mx.sym.var(name)) for name in "ab")
+    found = mx.sym.Group([left, right]).infer_shape_partial(a=(2, 3))
+    assert found[0][:5] == [(2, 3), (4, 3), (4,), (), ()]
+    assert found[1:] == ([(2, 4), ()], [])

@@ -2,6 +2,7 @@
 
 from opreg.gluon._block import Block
 from opreg.gluon._hybrid import HybridBlock
+from opreg.gluon._symbol_block import SymbolBlock
 from opreg.gluon.nn._activations import ELU, GELU, SELU, Activation, LeakyReLU, PReLU, Swish
 from opreg.gluon.nn._attention import MultiHeadAttention
 from opreg.gluon.nn._basic import Dense, Dropout, Embedding, Flatten
@@ -80,4 +81,5 @@ __all__ = [
     "ReflectionPad2D",
     "Sequential",
     "Swish",
+    "SymbolBlock",
 ]
