@@ -7,6 +7,7 @@ from typing import Any
 
 from opreg import np, random
 from opreg._symbol.symbol import Symbol
+from opreg.core import trace
 from opreg.core.array import NDArray
 from opreg.core.context import cpu
 from opreg.core.dtypes import as_dtype, kind
@@ -14,6 +15,14 @@ from opreg.errors import ArgumentError, DTypeError, ShapeError
 from opreg.gluon._block import Block
 from opreg.gluon._hybrid import HybridBlock
 from opreg.gluon._symbolic import when_known
+from opreg.gluon.data.vision._colour import (
+    RandomBrightness,
+    RandomColorJitter,
+    RandomContrast,
+    RandomHue,
+    RandomLighting,
+    RandomSaturation,
+)
 from opreg.gluon.data.vision._geometry import CenterCrop, CropResize, RandomResizedCrop, Resize
 from opreg.gluon.nn import Lambda, Sequential
 
@@ -23,9 +32,16 @@ __all__ = [
     "Compose",
     "CropResize",
     "Normalize",
+    "RandomApply",
+    "RandomBrightness",
+    "RandomColorJitter",
+    "RandomContrast",
     "RandomFlipLeftRight",
     "RandomFlipTopBottom",
+    "RandomHue",
+    "RandomLighting",
     "RandomResizedCrop",
+    "RandomSaturation",
     "Resize",
     "ToTensor",
 ]
@@ -37,6 +53,23 @@ class Compose(Sequential):
     def __init__(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
         super().__init__()
         self.add(*(step if isinstance(step, Block) else Lambda(step) for step in transforms))
+
+
+class RandomApply(Block):
+    """Applies a transform, or a list of them, to the share `p` of its calls."""
+
+    def __init__(
+        self, transforms: Callable[[Any], Any] | Iterable[Callable[[Any], Any]], p: float = 0.5
+    ) -> None:
+        super().__init__()
+        if not 0 <= p <= 1:
+            raise ArgumentError(f"RandomApply: p is a chance from 0 to 1, not {p!r}")
+        self.transforms = transforms if callable(transforms) else Compose(transforms)
+        self.p = p
+
+    def forward(self, x: Any) -> Any:
+        trace.require_eager("RandomApply")
+        return self.transforms(x) if random.uniform(ctx=cpu()).item() < self.p else x
 
 
 class _Transform(HybridBlock):
