@@ -1,5 +1,8 @@
 """Recording ops and computing gradients."""
 
+import typing as _typing
+
+from opreg import _absent
 from opreg._autograd.attached import mark_variables
 from opreg._autograd.function import Function
 from opreg._autograd.gradients import backward, grad
@@ -47,3 +50,7 @@ def is_recording() -> bool:
 def is_training() -> bool:
     """Say whether this thread or task is in training mode."""
     return current().training
+
+
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _absent.module_getattr(__name__)

@@ -14,12 +14,13 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 import numpy
 from numpy.typing import NDArray as HostArray
 
+from opreg import _absent
 from opreg.core import host, trace
 from opreg.core.array import NDArray
 from opreg.core.context import Context, Shape, as_context
@@ -404,3 +405,7 @@ def permutation(
 def shuffle(data: NDArray, *, key: NDArray | None = None) -> NDArray:
     """Return the rows of `data` in a random order. As in MXNet, `data` itself stays as it is."""
     return permutation(data, key=key)
+
+
+if not TYPE_CHECKING:
+    __getattr__ = _absent.module_getattr(__name__)

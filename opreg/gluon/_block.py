@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import attrs
 
+from opreg import _absent
 from opreg.autograd import predict_mode
 from opreg.core import trace, tree
 from opreg.core.array import NDArray
@@ -61,6 +62,10 @@ class Block:
     _unsettled = False  # Some of its own parameters may still lack a shape.
     _passes_symbols = False  # Set by built-in blocks whose hybrid_forward reads no shapes.
     _cached_op: Callable[..., Any] | None = None
+
+    load_params = _absent.Attribute()
+    register_op_hook = _absent.Attribute()
+    save_params = _absent.Attribute()
 
     def __init__(self, prefix: str | None = None, params: ParameterDict | None = None) -> None:
         if not isinstance(prefix, str | None) or not isinstance(params, ParameterDict | None):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from opreg import _absent
 from opreg import optimizer as optimizers
 from opreg._autograd.journal import journal
 from opreg._storage import FilePath
@@ -40,6 +41,8 @@ class Trainer:
 
     `loss_scale` is "dynamic" or a number. Call `backward()` on `scale(loss)` then.
     """
+
+    _optimizer = _absent.Attribute()
 
     def __init__(
         self,

@@ -3,8 +3,9 @@
 import math
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from opreg import _absent
 from opreg.core import host
 from opreg.core.array import NDArray
 from opreg.core.context import Context, as_context
@@ -112,3 +113,7 @@ def _joint_norm(arrays: Sequence[NDArray]) -> NDArray:
     widest = max(norms, key=lambda x: x.dtype.itemsize)  # Its context can hold its dtype.
     moved = [x.as_in_context(widest.context).astype(widest.dtype, copy=False) for x in norms]
     return vector_norm(concat(*(x.reshape(1) for x in moved)))
+
+
+if not TYPE_CHECKING:
+    __getattr__ = _absent.module_getattr(__name__)

@@ -1,5 +1,8 @@
 """Running measures of a model's predictions. They are computed on the host, in float64."""
 
+import typing as _typing
+
+from opreg import _absent
 from opreg.metric._base import EvalMetric, check_label_shapes
 from opreg.metric._means import (
     MAE,
@@ -37,3 +40,7 @@ __all__ = [
     "create",
     "register",
 ]
+
+
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _absent.module_getattr(__name__)

@@ -280,6 +280,4 @@ sample_multinomial = random.multinomial
 # Type checkers take the exports from the `x as x` above, and would read this list as empty.
 if not _typing.TYPE_CHECKING:
     __all__ = sorted(name for name in globals() if not name.startswith("_"))
-
-    def __getattr__(name):
-        raise _absent.missing(f"module {__name__!r}", name)
+    __getattr__ = _absent.module_getattr(__name__)

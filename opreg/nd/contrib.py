@@ -1,8 +1,9 @@
 """The parts of MXNet's `nd.contrib` that opreg has. Its tests give booleans."""
 
 import math
+import typing as _typing
 
-from opreg import np
+from opreg import _absent, np
 from opreg.core.array import NDArray
 from opreg.errors import ArgumentError, ShapeError
 from opreg.nd._resampling import AdaptiveAvgPooling2D, BilinearResize2D
@@ -58,3 +59,7 @@ def isinf(data: NDArray) -> NDArray:
 def isfinite(data: NDArray) -> NDArray:
     """Say where `data` is neither infinite nor NaN."""
     return np.isfinite(data)
+
+
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _absent.module_getattr(__name__)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol, TypeVar
 
+from opreg import _absent
 from opreg import lr_scheduler as schedules
 from opreg._numpy_code import HALVES
 from opreg.core import trace
@@ -59,6 +60,11 @@ class Optimizer:
     _own_rate: ClassVar[float | None] = None
     # Whether an update takes random keys, which the ranks of a job must then share.
     _draws: ClassVar[bool] = False
+
+    create_optimizer = _absent.Attribute()
+    register = _absent.Attribute()
+    set_lr_mult = _absent.Attribute()
+    set_wd_mult = _absent.Attribute()
 
     def __init__(
         self,

@@ -47,6 +47,22 @@ def test_reductions_can_be_concatenated():
         (mx, "mod", "Trainer"),
         (gluon, "model_zoo", "SymbolBlock.imports"),
         (gluon.data.vision, "ImageRecordDataset", "ImageFolderDataset"),
+        (gluon, "metric", "use opreg.metric$"),
+        (gluon.data, "dataset", "use opreg.gluon.data$"),
+        (gluon.data.vision.transforms, "RandomRotation", "Pillow"),
+        (gluon.utils, "download", "never downloads"),
+        (gluon.nn.Dense(1), "save_params", "save_parameters"),
+        (gluon.Trainer([gluon.Parameter("w")], "sgd"), "_optimizer", "property `optimizer`"),
+        (mx.optimizer.Optimizer, "register", "opreg.optimizer.register"),
+        (mx.optimizer, "get_updater", "Trainer"),
+        (mx.autograd, "set_training", "record"),
+        (mx.context, "cpu_pinned", "use cpu"),
+        (mx.metric, "np", "CustomMetric"),
+        (mx.random, "multinomial", "opreg.nd.random.multinomial"),
+        (nd, "sample_normal", "nd.random.normal"),
+        (nd, "np", "no attribute 'np'$"),
+        (nd.contrib, "boolean_mask", "select rows"),
+        (nd.ones((1, 1)), "split_v2", "opreg.nd.split_v2"),
         (gluon, "Blok", "no attribute 'Blok'$"),
     ],
 )
@@ -54,6 +70,25 @@ def test_a_missing_part_says_what_to_use(owner, name, advice):
     with pytest.raises(AttributeError, match=advice):
         getattr(owner, name)
     assert name not in dict(inspect.getmembers(owner, callable))
+
+
+@pytest.mark.parametrize(
+    ("statement", "advice"),
+    [
+        ("from opreg.gluon import metric", "use opreg.metric$"),
+        ("from opreg.gluon.block import Block", "use opreg.gluon$"),
+        ("from opreg.gluon.data.dataset import Dataset", "use opreg.gluon.data$"),
+    ],
+)
+def test_an_import_is_told_where_to_look(statement, advice):
+    with pytest.raises(ModuleNotFoundError, match=advice):
+        exec(statement, {})
+
+
+def test_the_advised_indexing_works():
+    x, indices = nd.zeros((2, 3)), nd.array([2, 0])
+    x[nd.arange(len(x)), indices] = nd.array([5, 6])
+    assert x[indices != 0].tolist() == [[0, 0, 5]]
 
 
 def test_methods_take_mxnets_keywords():

@@ -1,5 +1,8 @@
 """Datasets, and loading them in batches."""
 
+import typing as _typing
+
+from opreg import _absent
 from opreg.gluon.data import vision
 from opreg.gluon.data._datasets import ArrayDataset, Dataset, SimpleDataset
 from opreg.gluon.data._loader import DataLoader
@@ -16,3 +19,7 @@ __all__ = [
     "SimpleDataset",
     "vision",
 ]
+
+
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _absent.module_getattr(__name__)

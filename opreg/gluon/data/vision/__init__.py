@@ -23,6 +23,4 @@ __all__ = [
 ]
 
 if not _typing.TYPE_CHECKING:
-
-    def __getattr__(name):
-        raise _absent.missing(f"module {__name__!r}", name)
+    __getattr__ = _absent.module_getattr(__name__)

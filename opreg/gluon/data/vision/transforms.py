@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from opreg import np, random
+from opreg import _absent, np, random
 from opreg._symbol.symbol import Symbol
 from opreg.core import trace
 from opreg.core.array import NDArray
@@ -152,3 +152,7 @@ class RandomFlipTopBottom(_RandomFlip):
     """Reverses the rows of each image of shape (height, width, channels), half of the time."""
 
     _axis = -3
+
+
+if not TYPE_CHECKING:
+    __getattr__ = _absent.module_getattr(__name__)
