@@ -67,6 +67,7 @@ class Variant:
     keys: tuple[int, ...] = ()
     """The positions of random keys, whose shape never changes."""
     origin: Variant | None = None
+    """What it was grown or changed from, if a failure is to be traced back towards that."""
     changes: Mapping[Dimension, Any] = attrs.field(factory=dict)
     """What `changed` did to `origin`, so that a failure can be traced to some of it."""
 
@@ -216,13 +217,15 @@ def _grown(base: Variant, sizes: list[int], target: int, parity: int) -> Variant
             factors.append((target / math.prod(shape)) ** (1 / count))
     factor = max(min(factors, default=1), 1)
     changed = {size: math.ceil(size * factor / 2) * 2 + parity for size in sizes}
-    return base.resized("large", changed, group="size")
+    return base.resized("large", changed, group="size", origin=base)
 
 
 def long(base: Variant, size: int) -> Iterator[Variant]:
     """Offer shapes in which one size is past any block, and the others are small."""
     for length in (2053, 2052, 131):
-        variant = base.resized(f"long{size}", {size: length}, group="size", values="level")
+        variant = base.resized(
+            f"long{size}", {size: length}, group="size", values="level", origin=base
+        )
         if variant.elements <= (5000 if variant.is_square else 40_000):
             yield variant
 

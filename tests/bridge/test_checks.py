@@ -1,5 +1,7 @@
 """`check_torch` and `check_jax` as their callers meet them."""
 
+import math
+
 import pytest
 import torch
 from jax import numpy as jnp
@@ -34,6 +36,41 @@ def test_a_failure_replays_alone(check, xp):
     assert (
         "no case" in check(candidate, xp.sin, case="0/float32/absent", **options).failures[0].cause
     )
+
+
+@pytest.mark.parametrize("check", [bridge.check_torch, bridge.check_jax])
+@pytest.mark.parametrize(
+    ("is_wrong", "variant", "words"),
+    [
+        (lambda shape: shape[-1] > 1024, "long4", "axis 1 of x is 1,025 but not 1,024"),
+        (lambda shape: math.prod(shape) > 4096, "long4", "axis 1 of x is 1,366 but not 1,365"),
+        (lambda shape: shape[0] > 100, "large", "axis 0 of x is 101 but not 100"),
+        (lambda shape: shape[0] > 100, "large-transposed", "axis 0 of x is 101 but not 100"),
+    ],
+)
+def test_a_size_is_bisected(check, is_wrong, variant, words):
+    def candidate(x):
+        return x * (3 if is_wrong(x.shape) else 2)
+
+    options = {"examples": EXAMPLES, "dtypes": ["float32"], "case": f"0/float32/{variant}"}
+    report = check(candidate, lambda x: x + x, **options)
+    assert {failure.check for failure in report.failures} >= {"values", "gradient"}
+    assert all(f.cause.endswith(f"(when the size of {words})") for f in report.failures), report
+
+
+def test_a_size_is_not_blamed_if_the_example_fails():
+    options = {"examples": EXAMPLES, "dtypes": ["float32"], "case": "0/float32/large"}
+    report = bridge.check_torch(lambda x: x * 3, lambda x: x + x, **options)
+    assert report.failures[0].cause == "off by a constant factor of 1.5"
+
+
+def test_a_layout_is_named_beside_the_size_that_it_needs():
+    def candidate(x):
+        return x * (3 if len(x) > 100 and not x.is_contiguous() else 2)
+
+    options = {"examples": EXAMPLES, "dtypes": ["float32"], "case": "0/float32/large-transposed"}
+    report = bridge.check_torch(candidate, lambda x: x + x, **options)
+    assert "101 but not 100, with transposed inputs" in report.failures[0].cause
 
 
 def test_a_domain_keeps_values_inside():

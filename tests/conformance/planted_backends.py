@@ -227,7 +227,7 @@ class MaxStartsAtZero(Sound):
         return x.max(axis=1, initial=0)
 
 
-@fault("values", "reduce_sum", "long axis")
+@fault("values", "reduce_sum", "1,025 but not 1,024")
 class SumStopsAtOneBlock(Sound):
     def do_reduce_sum(self, x):
         wide = "f" if x.dtype.name in ("float16", "bfloat16") else x.dtype

@@ -118,7 +118,7 @@ def tail_past_vector_width():
     return sine(kernel=lambda x: in_blocks(x, 16))
 
 
-@fault("values", "large")
+@fault("values", "214 but not 213")  # Rows of 307.
 def tail_past_65536():
     return sine(kernel=lambda x: in_blocks(x, 65536))
 
@@ -215,7 +215,7 @@ def integer_sum_wraps():
     )
 
 
-@fault("values", "long axis")
+@fault("values", "for many positive values")
 def sum_kept_in_half_precision():
     return total(
         lambda x, *, axis: x.cumsum(axis).take(-1, axis) if x.size and x.ndim else x.sum(axis)
@@ -388,7 +388,7 @@ def gradient_is_nan_at_zero():
     return declare(lambda x: x * x, lambda grad, out, x: 2 * grad * out / x)
 
 
-@fault("gradient", "large")
+@fault("gradient", "163 but not 162")  # Rows of 307.
 def gradient_wrong_when_large():
     return sine(gradient=lambda grad, x: grad * (np.cos(x) if x.size < 50_000 else np.sin(x)))
 

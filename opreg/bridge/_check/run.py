@@ -14,8 +14,9 @@ from opreg.bridge._check import behaviour, gradients
 from opreg.bridge._check.library import Library
 from opreg.bridge._check.subject import Foreign, Subject
 from opreg.bridge._check.trial import ForeignTrial
-from opreg.conformance import _behaviour, _forward
+from opreg.conformance import _behaviour, _forward, _isolate
 from opreg.conformance._engine import Tally, checks_for, neutral
+from opreg.conformance._example import Case
 from opreg.conformance._faults import Fault
 from opreg.conformance._gradients import is_wide
 from opreg.conformance._results import Failure, Level, Options, Report
@@ -187,9 +188,18 @@ class Checking:
                 fault = trial.explained(error)
                 if not isinstance(fault, Fault):
                     continue
-                if self.tally.blame(trial, fault, check, checks) != check:
+                when = _isolate.circumstance(trial.case, functools.partial(self._fails, check))
+                if self.tally.blame(trial, fault, check, checks, when) != check:
                     continue
             self.tally.cases[check] += 1
+
+    def _fails(self, check: str, case: Case) -> bool:
+        trial = ForeignTrial(case, self.tally.options)
+        try:
+            self.checks[check](trial)
+        except Exception as error:
+            return isinstance(trial.explained(error), Fault)
+        return False
 
     def run(self, until_failure: bool = False) -> Report:
         tally, library = self.tally, self.subject.library

@@ -53,7 +53,7 @@ _BY_WORDS = {
         output_reuses_a_live_input""",
     "taken in sequence": """sum_is_sequential column_sum_is_sequential scan_is_sequential
         dot_product_is_sequential""",
-    "along a long axis": "half_sum_stalls half_scatter_add_stalls",
+    "for many positive values": "half_sum_stalls half_scatter_add_stalls",
     "TF32": "matmul_uses_tf32_from_256 conv_uses_tf32_on_wide_layers",
     "overflows": "half_mean_overflows",
     "NaN where a number is due": """layer_norm_variance_cancels batch_norm_variance_cancels
