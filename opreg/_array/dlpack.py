@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy
 
+from opreg._foreign import refuse_traced
 from opreg._references import references
 from opreg.backend import Buffer
 from opreg.core import dispatch, host, registry, trace, tree
@@ -208,6 +209,7 @@ def from_dlpack(x: Any, /, *, device: Context | None = None, copy: bool | None =
             "leave copy out"
         )
     trace.require_eager("from_dlpack")
+    refuse_traced(x)
     array = None if int(x.__dlpack_device__()[0]) in _HOST_MEMORY else _from_other_device(x)
     if array is not None:
         array = wrap(_own_copy(array), array._spec)
@@ -227,6 +229,7 @@ def as_numpy(value: Any) -> Any:
             return numpy.asarray(list(map(as_numpy, value)))
         if not hasattr(value, "__dlpack__"):
             raise
+    refuse_traced(value)
     return _downloaded(value)
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from opreg._foreign import not_an_array
 from opreg.core import doubts, half, host, recording, resolve, trace, tree
 from opreg.core.array import NDArray, alias, wrap
 from opreg.core.context import Shape, Spec, current_context
 from opreg.core.dtypes import INT64, as_scalar, kind, result_type, scalar_dtype
 from opreg.core.registry import builtin, index_dtype
 from opreg.core.state import Scope, State, current, quiet
-from opreg.errors import ArgumentError, OpregError, ResultShapeError, out_of_memory
+from opreg.errors import OpregError, ResultShapeError, out_of_memory
 
 if TYPE_CHECKING:
     from opreg.core.op import Op
@@ -126,10 +127,7 @@ def operands_of(op: Op[..., Any], args: Sequence[Any]) -> list[Any]:
             name = signature.input_name(position)
             if arg is None and name in signature.optional:
                 continue
-            raise ArgumentError(
-                f"{op.name}: {name} must be an opreg array or a number, not a "
-                f"{type(arg).__name__}; convert it with opreg.np.asarray()"
-            )
+            raise not_an_array(f"{op.name}: {name} must be an opreg array or a number", arg)
         context = arrays[0]._spec.context if arrays else current_context()
         try:
             beside = result_type(*(x.dtype for x in arrays)) if arrays else None

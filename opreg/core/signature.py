@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 
+from opreg._foreign import not_a_constant
 from opreg.errors import ArgumentError, DeclarationError
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -117,10 +118,7 @@ class Signature:
             except TypeError:
                 usable = False
             if not usable:
-                raise error(
-                    f"{self.name}: attribute {name} must be a hashable constant such as a number "
-                    f"or a tuple, not a {type(value).__name__}; arrays are positional inputs"
-                )
+                raise error(f"{self.name}: {not_a_constant(name, value)}")
 
     def check_kernel(self, kernel: Callable[..., Any], backend: str) -> None:
         try:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeVar, cast, get_args, overload
 
+from opreg._foreign import not_an_array
 from opreg.core.array import NDArray
 from opreg.core.dtypes import loses_kind
 from opreg.core.resolve import blame
@@ -68,10 +69,7 @@ def spelling(function: Callable[P, Result]) -> Spelling[P, Result]:
             key, value = found
             if out is None and hasattr(type(value), "_opreg_defer"):  # A Symbol defers the call.
                 return value._opreg_defer(call, bind(title, signature, args, kwargs), name)
-            raise ArgumentError(
-                f"{title}: {key} must be an opreg array, not a {type(value).__name__}; "
-                "convert it with nd.array()"
-            )
+            raise not_an_array(f"{title}: {key} must be an opreg array", value, "nd.array")
         if not _PYTHON.issuperset(map(type, (*args, *kwargs.values()))):
             args = tuple([plain(x) if i in settings else x for i, x in enumerate(args)])
             kwargs = {key: plain(x) if key in settings else x for key, x in kwargs.items()}

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+from opreg._foreign import not_an_array
 from opreg.core.array import NDArray
 from opreg.errors import ArgumentError, ShapeError
 
@@ -13,10 +14,7 @@ Sizes: TypeAlias = int | Sequence[int]
 
 def array_of(name: str, x: object) -> NDArray:
     if not isinstance(x, NDArray):
-        raise ArgumentError(
-            f"{name}: needs an opreg array, not a {type(x).__name__}; "
-            "convert it with opreg.np.asarray()"
-        )
+        raise not_an_array(f"{name}: needs an opreg array", x)
     return x
 
 

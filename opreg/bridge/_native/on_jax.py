@@ -15,10 +15,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from opreg._array import dlpack
+from opreg._foreign import is_torch
 from opreg.bridge._native.program import Like, Program, spread
 from opreg.core.dtypes import as_dtype, is_inexact, result_type, scalar_dtype
 from opreg.core.op import Op
-from opreg.errors import TraceError
+from opreg.errors import ArgumentError, TraceError
 
 # The last `saved` operands are results of the op, which only spare its gradient some work.
 _run = Primitive("opreg")
@@ -141,6 +142,11 @@ def define(op: Op[..., Any]) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         inputs, attributes = op._signature.bind(args, kwargs)
         given = [x for x in inputs if x is not None]
+        if any(map(is_torch, given)):
+            raise ArgumentError(
+                f"{op.name}: to_jax gave this function for JAX arrays, not PyTorch tensors; "
+                "call an op on those through opreg.bridge.to_torch(op)"
+            )
         dtypes = [as_dtype(x.dtype) for x in given if _number(op, x) is None]
         beside = result_type(*dtypes) if 0 < len(dtypes) < len(given) else None
         arrays = list(map(partial(_as_array, op, beside), given))

@@ -21,7 +21,9 @@ from torch.autograd import forward_ad
 
 from opreg._array import dlpack
 from opreg._backward.definition import listed
+from opreg._foreign import not_a_constant
 from opreg.bridge._native.program import Facts, Like, Program, Transform, spread
+from opreg.core import tree
 from opreg.core.context import Context, cpu
 from opreg.core.dtypes import DTYPES, as_dtype
 from opreg.core.op import Op
@@ -151,6 +153,9 @@ def _call(name: str, op: Op[..., Any], /, *tensors: Any, **given: Any) -> Any:
     if type(given.get("dtype")) is int:
         given["dtype"] = _DTYPE_NAMES.get(given["dtype"], given["dtype"])
     inputs, attributes = op._signature.bind(tensors, given)
+    for key, value in attributes.items():
+        for tensor in filter(torch.is_tensor, tree.leaves(value)):  # `bind` lets it by: it hashes.
+            raise ArgumentError(f"{op.name}: {not_a_constant(key, tensor)}")
     arrays = [x for x in inputs if x is not None]
     if any(forward_ad.unpack_dual(x).tangent is not None for x in arrays):
         raise AutogradError(f"{op.name}: PyTorch has no forward mode for ops of torch.library")
