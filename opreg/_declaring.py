@@ -10,8 +10,8 @@ from typing import Any, Literal, Protocol, TypeVar, cast
 import attrs
 import numpy
 
+from opreg import _foreign, rules
 from opreg import _op_methods as _op_methods
-from opreg import rules
 from opreg._backward.residuals import ShownOp
 from opreg._layout import Layout
 from opreg.core.array import NDArray
@@ -71,16 +71,33 @@ def _check_domain(signature: Signature, domain: Domain) -> None:
             )
 
 
+def _example_input(item: Any) -> Any:
+    is_shape = isinstance(item, tuple) and all(isinstance(n, int) and n >= 0 for n in item)
+    if is_shape or item is None or isinstance(item, numpy.ndarray):
+        return item
+    if isinstance(item, NDArray):
+        return item.asnumpy()
+    if not (_foreign.is_torch(item) or _foreign.is_jax(item)):
+        raise DeclarationError(
+            "example: an input is a shape such as (3, 4), or an array of NumPy, PyTorch or JAX, "
+            f"not {item!r}"
+        )
+    try:
+        return _foreign.copied(item)
+    except (TypeError, RuntimeError) as error:  # It is traced, sparse, or of an exotic dtype.
+        reason = str(error).partition("\n")[0]
+        raise DeclarationError(
+            f"example: cannot read this {type(item).__name__} of {item.dtype} ({reason}); "
+            f"pass its shape, {tuple(item.shape)}, or a NumPy array"
+        ) from error
+
+
 def example(*inputs: Any, **attributes: Any) -> Example:
-    """Describe a valid call. An input is a shape, an array, or None if it is left out."""
-    inputs = tuple(x.asnumpy() if isinstance(x, NDArray) else x for x in inputs)
-    for item in inputs:
-        is_shape = isinstance(item, tuple) and all(isinstance(n, int) and n >= 0 for n in item)
-        if not (is_shape or item is None or isinstance(item, numpy.ndarray)):
-            raise DeclarationError(
-                f"example: an input is a shape such as (3, 4) or a NumPy array, not {item!r}"
-            )
-    return Example(inputs, attributes)
+    """Describe a valid call. An input is a shape, an array, or None if it is left out.
+
+    An array may be NumPy's, opreg's, PyTorch's or JAX's. Only its values and dtype count.
+    """
+    return Example(tuple(map(_example_input, inputs)), attributes)
 
 
 class _PrimitiveDecorator(Protocol):

@@ -3,6 +3,10 @@
 import sys
 from typing import Any
 
+import ml_dtypes
+import numpy
+from numpy.typing import NDArray as HostArray
+
 from opreg.errors import ArgumentError
 
 _TRACED = "JAX is tracing it, so it has no values; call an op on it through opreg.bridge.to_jax(op)"
@@ -21,6 +25,15 @@ def is_jax(value: object) -> bool:
 def _is_traced(value: object) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(value, jax.core.Tracer)
+
+
+def copied(array: Any) -> HostArray[Any]:
+    """Copy the values of either library's array, from any device and without its gradient."""
+    if not is_torch(array):
+        return numpy.array(array)
+    if array.dtype == sys.modules["torch"].bfloat16:  # PyTorch gives NumPy no such array.
+        return copied(array.float()).astype(ml_dtypes.bfloat16)
+    return numpy.array(array.numpy(force=True))
 
 
 def refuse_traced(value: object) -> None:
