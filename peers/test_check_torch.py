@@ -1,6 +1,6 @@
 """`check_torch` on PyTorch's own CPU ops, against references written from their formulas.
 
-They are sound but for what FINDINGS lists, so any other failure is a false alarm.
+They are sound but for what FINDINGS and PROBED list, so any other failure is a false alarm.
 """
 
 import math
@@ -223,7 +223,6 @@ def attention(q, k, v, *, is_causal):
 
 # By op: the variants that fail, and what PyTorch does there.
 FINDINGS = {
-    "gelu": ({"grid", "edges"}, "gives +0 for -0, in float32 alone"),
     "group_norm": (
         {"size5to0", "huge", "x.0=97", "x.0=389"},
         "NaN for the weight's gradient on no pixels, and at 1e28; sums x uncentred in backward, "
@@ -236,9 +235,44 @@ FINDINGS = {
 }
 
 
+def gelu_loses_the_sign_of_zero(dtype):
+    """By the formula, gelu(-0) is -0 * 0.5. One element alone would take another kernel."""
+    return not F.gelu(torch.full((21,), -0.0, dtype=dtype)).signbit().all()
+
+
+def gelu_loses_infinity(dtype):
+    """By the formula, gelu(inf) is inf * 1."""
+    return not F.gelu(torch.full((21,), math.inf, dtype=dtype)).isposinf().all()
+
+
+def conv1d_loses_infinity(dtype):
+    """With weights of 1, the last window's sum is inf. The fault is in the odd last channel."""
+    x = torch.ones(2, 3, 8, dtype=dtype)
+    x[..., -1] = math.inf
+    out = F.conv1d(x, torch.ones(4, 3, 5, dtype=dtype), stride=2, padding=1)
+    return not out[..., -1].isposinf().all()
+
+
+# PyTorch picks kernels by processor. By op: the variants that fail in a dtype if a probe says so.
+PROBED = {
+    "gelu": {gelu_loses_the_sign_of_zero: ("grid", "edges"), gelu_loses_infinity: ("edges",)},
+    # In the "-inf" case, the windows that the fault reaches are NaN by the formula too.
+    "conv1d": {conv1d_loses_infinity: ("inf",)},
+}
+
+
 @pytest.mark.parametrize("name", OPS)
 def test_only_the_findings_fail(name):
     candidate, reference, options = OPS[name]
     report = bridge.check_torch(candidate, reference, **options)
-    failed = {failure.case.rpartition("/")[2] for failure in report.failures}
-    assert failed == FINDINGS.get(name, [set()])[0], report
+    probed = {
+        f"0/{dtype}/{variant}"
+        for probe, variants in PROBED.get(name, {}).items()
+        for dtype in ("float16", "bfloat16", "float32", "float64")
+        if probe(getattr(torch, dtype))
+        for variant in variants
+    }
+    failed = {failure.case for failure in report.failures}
+    assert probed <= failed, report
+    others = {case.rpartition("/")[2] for case in failed - probed}
+    assert others == FINDINGS.get(name, [set()])[0], report
