@@ -155,6 +155,12 @@ class Run:
         new = filter(self.baseline.new_failures.__contains__, verdict.failures)
         return attrs.evolve(verdict, failures=tuple(new))
 
+    def known(self, verdict: Verdict) -> Verdict:
+        """Keep only the failures that the baseline has too."""
+        new = set(self.unknown(verdict).failures)
+        old = tuple(failure for failure in verdict.failures if failure not in new)
+        return Verdict(verdict.check, verdict.cases, old)
+
     def cells_of(self, target: Target) -> list[Cell]:
         return [cell for cell in self.cells if cell.report.backend == target.name]
 

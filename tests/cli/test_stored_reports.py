@@ -292,6 +292,15 @@ def test_under_a_baseline_only_new_failures_are_told_in_full(merge):
     assert merged.junit.find(".//*[@classname='chip.b']/skipped").get("message") == "off by 1"
 
 
+def test_the_page_leads_with_the_new_failure_among_many_known(merge):
+    known = [f"float32/old{number}" for number in range(20)]
+    page = merge(one(*known, "float32/new"), baseline=one(*known)).html
+    assert '<p>New failures: <a href="#cell-0">a on chip</a></p>' in page
+    first, _, later = page.partition("Fails in the baseline too")
+    assert "--case 0/float32/new" in first and "old0" not in first
+    assert "--case 0/float32/old0" in later
+
+
 def test_an_error_fails_the_run_although_the_baseline_has_it_too(merge):
     run = run_of(report("a"), errors=("a plugin failed to load",))
     assert merge(run, baseline=run).status == 1

@@ -2,6 +2,7 @@
 
 import html
 import importlib.resources
+from collections.abc import Iterable
 
 from opreg.conformance._reports import words
 from opreg.conformance._verdicts import FAILING, Cell, Run, Target
@@ -36,7 +37,7 @@ def render(run: Run) -> str:
             "</div>",
             *(line for target in run.targets for line in _coverage(run, target)),
             *_matrix(run),
-            *(_details(n, cell) for n, cell in enumerate(run.cells) if _is_notable(cell)),
+            *(_details(run, n, cell) for n, cell in enumerate(run.cells) if _is_notable(cell)),
             "</html>\n",
         ]
     )
@@ -57,13 +58,20 @@ def _items(texts: list[str]) -> str:
 def _changes(run: Run) -> list[str]:
     if run.baseline is None:
         return []
+    links = [
+        f'<a href="#cell-{number}">{_text(f"{cell.report.op} on {cell.report.backend}")}</a>'
+        for number, cell in enumerate(run.cells)
+        if any(run.unknown(verdict).failures for verdict in cell.verdicts)
+    ]
     return [
         f'<section class="changes"><h2>{_text(run.baseline.headline)}</h2><ul>',
         *(
             f'<li class="{kind}">{kind}: {_text(text)}</li>'
             for kind, text in run.baseline.grouped()
         ),
-        "</ul></section>",
+        "</ul>",
+        *([f"<p>New failures: {', '.join(links)}</p>"] if links else []),
+        "</section>",
     ]
 
 
@@ -150,8 +158,12 @@ def _entry(number: int, cell: Cell) -> str:
     return f'<td class="{classes}" title="{_text(hint)}">{label}</td>'
 
 
-def _details(number: int, cell: Cell) -> str:
+def _details(run: Run, number: int, cell: Cell) -> str:
+    def blocks(texts: Iterable[str]) -> str:
+        return "".join(f"<pre>{_text(text)}</pre>" for text in texts if text)
+
     title = f"{cell.report.op} on {cell.report.backend}: {cell.status}"
-    texts = [*map(cell.explain, cell.verdicts), cell.report.reason]
-    blocks = "".join(f"<pre>{_text(text)}</pre>" for text in texts if text)
-    return f'<section id="cell-{number}"><h2>{_text(title)}</h2>{blocks}</section>'
+    new = blocks([*map(cell.explain, map(run.unknown, cell.verdicts)), cell.report.reason])
+    known = blocks(map(cell.explain, map(run.known, cell.verdicts)))
+    known = known and f"<details><summary>Fails in the baseline too</summary>{known}</details>"
+    return f'<section id="cell-{number}"><h2>{_text(title)}</h2>{new}{known}</section>'
