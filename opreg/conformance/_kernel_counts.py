@@ -12,6 +12,7 @@ from opreg.conformance._results import How
 from opreg.conformance._trial import Trial
 from opreg.core import kernels
 from opreg.core.op import Op
+from opreg.rules import holds
 
 
 def _unbind(op: Op[..., Any]) -> None:
@@ -98,7 +99,9 @@ class Coverage:
             return
         # What the kernel sees, after any cast. An op with no input is known by its result.
         seen = trial.cast(trial.arrays)
-        dtype = [*(seen[i] for i in trial.example.data), *trial.naive][0].dtype.name
+        first = [*(seen[i] for i in trial.example.data), *trial.naive][0].dtype
+        # Those are the CPU's dtypes. A device that lacks its indices or keys has them as int32.
+        dtype = "int32" if first.kind in "iu" and not holds(first, trial.context) else first.name
         if dtype not in self.ways:
             is_whole = trial.step(trial.context).kernel is not None
             is_whole &= trial.op.is_primitive or not self._counts.backend._compiles

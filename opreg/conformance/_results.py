@@ -80,6 +80,9 @@ ALL_CHECKS = (*CHECKS, *(check for own in NOT_OPS.values() for check in own))
 EVERY_CASE = "all"
 """Stands for the case of a failure that only a whole run shows."""
 
+CRASHED, HUNG = "crashed: ", "hung: "
+"""How the cause starts if a case took its process down."""
+
 How: TypeAlias = Literal["native", "decomposed", "host fallback", "unsupported", "not run"]
 Level: TypeAlias = Literal["standard", "deep"]
 Status: TypeAlias = Literal["passed", "failed", "not run"]

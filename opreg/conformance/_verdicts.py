@@ -13,6 +13,8 @@ from opreg.conformance._changes import Comparison
 from opreg.conformance._manifest import Entry, Manifest
 from opreg.conformance._results import (
     ALL_CHECKS,
+    CRASHED,
+    HUNG,
     Failure,
     Level,
     Options,
@@ -53,6 +55,15 @@ class Verdict:
         return next(status for status, holds in zip(STATUSES, found, strict=True) if holds)
 
     @property
+    def parts(self) -> list[Verdict]:
+        """Keep crashes and hangs apart from wrong results, which are most likely another fault."""
+        lost = tuple(f for f in self.failures if f.cause.startswith((CRASHED, HUNG)))
+        others = tuple(f for f in self.failures if not f.cause.startswith((CRASHED, HUNG)))
+        if not (lost and others):
+            return [self]
+        return [attrs.evolve(self, failures=lost), Verdict(self.check, self.cases, others)]
+
+    @property
     def headline(self) -> str:
         if self.failures:
             return self.failures[0].cause
@@ -76,6 +87,8 @@ class Cell:
 
     def explain(self, verdict: Verdict) -> str:
         """Tell the first failure in full, with the command that replays it, and list the rest."""
+        if len(parts := verdict.parts) > 1:
+            return "\n".join(map(self.explain, parts))
         where = f"{self.report.op} on {self.report.backend}: {verdict.check}"
         lines = [f"{where}: unexpected pass: remove the manifest's {e}" for e in verdict.unmet]
         shown = list(verdict.failures)

@@ -27,6 +27,8 @@ from opreg.conformance._model import training
 from opreg.conformance._results import (
     BACKEND_ITSELF,
     CHECKS,
+    CRASHED,
+    HUNG,
     NOT_OPS,
     THE_NETWORKS,
     USERS_MODEL,
@@ -47,7 +49,8 @@ _SETUP = "setup"
 _MEMORY_SIGNS = ("SIGSEGV", "SIGBUS", "SIGABRT")
 _MEMORY_HINT = (
     "If a kernel is not on this stack, one that ran earlier may have written outside its buffers.\n"
-    "A kernel gets every dtype unless dtypes=[...] limits it, and strided, 0-d and empty inputs."
+    "Inputs may be 0-d or empty. A kernel of @op.kernel also gets strided ones, and every dtype "
+    "unless dtypes=[...] limits it."
 )
 
 
@@ -129,13 +132,17 @@ def _after_loss(task: Task, loss: _Loss) -> Task:
     patience = 0 if hopeless else task.patience - loss.cost
     # The last loss stands for all that never ran, so no manifest entry for one dtype covers it.
     dtype = dtype_of(loss.case) if patience > 0 else None
+    cause, detail = loss.cause, loss.detail
+    if task.op == USERS_MODEL and loss.case.startswith("node"):
+        cause += f" ({loss.case})"
+        detail += "\nThe check `plan` is left out, since it would run this node too."
     failure = Failure(
         op=task.op,
         backend=task.backend,
         check=loss.check or task.checks[0],
         case=loss.case,
-        cause=loss.cause,
-        detail=loss.detail,
+        cause=cause,
+        detail=detail.strip(),
         dtype=dtype,
         seed=task.options.seed,
     )
@@ -211,7 +218,7 @@ class _Worker:
                 return self._lose(f"raised {reply.strip().splitlines()[-1]}", reply)
         if not alive:
             self._process.join(5)
-            return self._lose(f"crashed: the process {_ending(self._process.exitcode)}")
+            return self._lose(f"{CRASHED}the process {_ending(self._process.exitcode)}")
         if self._place.value != self._seen:
             self._seen, self._seen_at = self._place.value, time.monotonic()
         limit = self._timeout if self._seen else max(self._timeout, _SECONDS_TO_START)
@@ -219,7 +226,7 @@ class _Worker:
             return None
         self._process.terminate()
         self._process.join(2)
-        cause = f"hung: no result after {limit:g} s (if it is only slow, raise --timeout)"
+        cause = f"{HUNG}no result after {limit:g} s (if it is only slow, raise --timeout)"
         return self._lose(cause, cost=_COST_OF_A_HANG)
 
     def _lose(self, cause: str, detail: str = "", cost: int = 1) -> _Loss:

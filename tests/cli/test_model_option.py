@@ -40,7 +40,8 @@ def test_a_crash_costs_one_node_and_a_failure_replays(tmp_path, capsys):
     assert crash["case"] == "node0/t.crashes" and "exited with status 3" in crash["cause"]
     assert wrong["cause"].startswith("node 2 (t.wrong): wrong values")
     for text in (capsys.readouterr().out, *(path.read_text("utf-8") for path in files.values())):
-        assert "node0/t.crashes" in text and "node2/t.wrong" in text
+        assert "status 3 (node0/t.crashes)" in text and "node 2 (t.wrong): wrong values" in text
+        assert "`plan` is left out" in text
     assert failures(*shlex.split(wrong["replay"])[1:]) == [wrong]
 
 

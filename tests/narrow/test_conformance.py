@@ -22,6 +22,7 @@ def test_ops_run_and_pass(device, name):
     assert not failures(report)
     assert report.how in ("native", "decomposed")
     assert all(result.cases for result in report.results)
+    assert report.dtypes and report.dtypes.keys() <= {"bool", "int32", "float32"}
 
 
 def test_an_op_that_cannot_exist_says_why(device):

@@ -44,7 +44,7 @@ def _failures(cells: list[Cell]) -> Iterator[str]:
     for cell in sorted(failed, key=_is_foundation, reverse=True):
         follows = has_foundation and not _is_foundation(cell)
         told: set[str] = set()
-        for verdict in (v for v in cell.verdicts if v.status in FAILING):
+        for verdict in (part for v in cell.verdicts if v.status in FAILING for part in v.parts):
             cause = verdict.headline.partition(" (")[0]
             is_repeat = follows or cause in told
             yield _brief(cell, verdict) if is_repeat else cell.explain(verdict)
