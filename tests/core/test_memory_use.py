@@ -10,17 +10,25 @@ from conformance.planted_backends import Sound, installed
 from opreg import np
 from opreg.errors import DeviceError, OutOfMemoryError
 
+COUNTING = """
+import opreg
+
+size = 64 << 20
+before = opreg.cpu().memory()
+x = opreg.np.ones(size // 4)
+held = opreg.cpu().memory()
+del x
+after = opreg.cpu().memory()
+assert held.in_use - max(before.in_use, after.in_use) > size // 2, (before, held, after)
+assert after.in_use + size // 2 < after.peak < after.total, after
+"""
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
-def test_the_cpu_counts_an_array_until_it_is_freed():
-    size = 64 << 20
-    before = opreg.cpu().memory()
-    x = np.ones(size // 4)
-    held = opreg.cpu().memory()
-    del x
-    in_use, peak, total = opreg.cpu().memory()
-    assert held.in_use - max(before.in_use, in_use) > size // 2
-    assert in_use + size // 2 < peak < total
+def test_the_cpu_counts_an_array_until_it_is_freed(sandbox):
+    # In this process, the array might land in pages that earlier tests freed and malloc kept.
+    done = sandbox.python("-c", COUNTING)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("compile", [None, "always", "never"])
